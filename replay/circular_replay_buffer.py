@@ -1,0 +1,381 @@
+"""A circular buffer that stores each frame once and builds stacks and returns on sampling."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from replay import frames, interchange, transitions
+from replay.errors import SettingError
+from replay.interchange import CHECKPOINT_DURATION
+from replay.rings import Rings
+from replay.storage import PathLike, Tree
+from replay.transitions import ABSENT, FINAL, PADDING, STEP, TERMINAL, ReplayElement
+
+__all__ = ["CHECKPOINT_DURATION", "ReplayBuffer", "ReplayElement"]
+
+_CHUNK_ROWS = 65_536  # Bounds the temporary arrays of work on the whole buffer.
+
+
+class ReplayBuffer:
+    """Uniform replay of n-step transitions between stacks of frames.
+
+    Keyword options:
+        num_streams: how many environments write here. Each gets an equal share of the capacity.
+        compress: keep observations compressed.
+        seed: seeds the sampling.
+    """
+
+    def __init__(
+        self,
+        observation_shape: tuple[int, ...],
+        stack_size: int,
+        replay_capacity: int,
+        batch_size: int,
+        update_horizon: int = 1,
+        gamma: float = 0.99,
+        extra_storage_types: Sequence[ReplayElement] | None = None,
+        observation_dtype: npt.DTypeLike = np.uint8,
+        terminal_dtype: npt.DTypeLike = np.uint8,
+        action_shape: tuple[int, ...] = (),
+        action_dtype: npt.DTypeLike = np.int32,
+        reward_shape: tuple[int, ...] = (),
+        reward_dtype: npt.DTypeLike = np.float32,
+        strict_cursor: bool = False,
+        *,
+        num_streams: int = 1,
+        compress: bool = False,
+        seed: int | np.random.SeedSequence | None = None,
+    ) -> None:
+        if not isinstance(observation_shape, tuple):
+            raise AssertionError(f"observation_shape must be a tuple, not {observation_shape!r}.")
+        require_capacity(replay_capacity, stack_size, update_horizon, num_streams)
+        self._observation_shape = observation_shape
+        self._terminal_dtype = terminal_dtype
+        self._stack_size = stack_size
+        self._replay_capacity = replay_capacity
+        self._batch_size = batch_size
+        self._update_horizon = update_horizon
+        self._gamma = gamma
+        self._strict_cursor = strict_cursor
+        self._compress = compress
+        self._rng = np.random.default_rng(seed)
+        self._window = transitions.window_offsets(stack_size, update_horizon)
+        self._elements = [
+            ReplayElement("observation", observation_shape, observation_dtype),
+            ReplayElement("action", action_shape, action_dtype),
+            ReplayElement("reward", reward_shape, reward_dtype),
+            ReplayElement("terminal", (), terminal_dtype),
+            *(extra_storage_types or ()),
+        ]
+
+        self._rings = Rings(num_streams, replay_capacity // num_streams)
+        self._num_slots = num_streams * self._rings.size
+        self._store: dict[str, Any] = {
+            element.name: self._blank_column(element) for element in self._elements
+        }
+        self._misfit: str | None = None  # Why loaded arrays cannot be used.
+        self._reset_index()
+        self.add_count = 0
+        self.invalid_range = np.zeros(stack_size, np.int64)
+
+    @property
+    def replay_capacity(self) -> int:
+        return self._replay_capacity
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size
+
+    def cursor(self, stream: int = 0) -> int:
+        """The slot that the stream's next row will take."""
+        return self._rings.slot(stream, int(self._rings.counts[stream]))
+
+    def is_empty(self) -> bool:
+        return self.add_count == 0
+
+    def is_full(self) -> bool:
+        return bool(self._rings.counts.min() >= self._rings.size)
+
+    # Adding.
+
+    def add(
+        self, *record: Any, final_observation: npt.ArrayLike | None = None, stream: int = 0
+    ) -> None:
+        """Adds the record `observation, action, reward, terminal, *extras`.
+
+        Give `final_observation`, the one that followed the action, if the episode was cut there.
+        """
+        self._check_add_types(*record)
+        is_terminal = bool(record[3])
+        record = (*record[:3], is_terminal, *record[4:])
+        # Convert first: a value that does not fit must fail before any row is overwritten.
+        values = [
+            np.asarray(v, element.type) for v, element in zip(record, self._elements, strict=True)
+        ]
+        if final_observation is not None:
+            _check_shape(self._elements[0], final_observation)
+
+        if self._newest_kind(stream) in (ABSENT, TERMINAL, FINAL):
+            for _ in range(self._stack_size - 1):
+                self._write(stream, PADDING, [])
+        self._write(stream, TERMINAL if is_terminal else STEP, values)
+        if final_observation is not None:
+            self.truncate(final_observation, stream=stream)
+
+    def truncate(self, final_observation: npt.ArrayLike, *, stream: int = 0) -> None:
+        """Ends the stream's episode, if one is under way, without making it terminal."""
+        _check_shape(self._elements[0], final_observation)
+        if self._newest_kind(stream) == STEP:
+            self._write(stream, FINAL, [final_observation])
+
+    def _check_add_types(self, *record: Any) -> None:
+        if len(record) != len(self._elements):
+            names = ", ".join(element.name for element in self._elements)
+            raise ValueError(
+                f"Add expects {len(self._elements)} values ({names}), and got {len(record)}."
+            )
+        for element, value in zip(self._elements, record, strict=True):
+            _check_shape(element, value)
+
+    def _newest_kind(self, stream: int) -> int:
+        self._require_fit()
+        return int(self._kinds[self._rings.slot(stream, int(self._rings.counts[stream]) - 1)])
+
+    def _write(self, stream: int, kind: int, values: list[Any]) -> None:
+        """Writes one row. Columns beyond `values` get zeros."""
+        slot = self.cursor(stream)
+        for index, column in enumerate(self._store.values()):
+            column[slot] = values[index] if index < len(values) else 0
+        self._kinds[slot] = kind
+        self._rings.counts[stream] += 1
+        self.add_count += 1
+        self._update_invalid_range()
+
+    def _update_invalid_range(self) -> None:
+        rings = self._rings
+        around_cursors = (rings.counts[:, None] - self._window[::-1]) % rings.size
+        self.invalid_range = (around_cursors + rings.size * np.arange(len(rings))[:, None]).ravel()
+
+    # Validity. It is brought up to date when asked for, in one pass over all new rows.
+
+    def is_valid_transition(self, index: int) -> bool:
+        self._index_new_rows()
+        return 0 <= index < self._num_slots and bool(self._valid[index])
+
+    def count_transitions(self) -> int:
+        """How many valid transitions there are to sample."""
+        self._index_new_rows()
+        return self._num_valid
+
+    def _reset_index(self) -> None:
+        self._kinds = np.zeros(self._num_slots, np.uint8)
+        self._valid = np.zeros(self._num_slots, bool)
+        self._num_valid = 0
+        self._indexed_counts = np.zeros(len(self._rings), np.int64)
+
+    def _index_new_rows(self) -> None:
+        self._require_fit()
+        rings, indexed = self._rings, self._indexed_counts
+        streams = np.flatnonzero(rings.counts != indexed)
+        if not len(streams):
+            return
+        # New rows complete the returns before them and break the stacks after them.
+        starts = indexed[streams] - self._update_horizon
+        stops = np.minimum(rings.counts[streams] + self._stack_size, starts + rings.size)
+        touched = np.concatenate(list(map(rings.slots, streams, starts, stops)))
+        for start in range(0, len(touched), _CHUNK_ROWS):
+            slots = touched[start : start + _CHUNK_ROWS]
+            is_new = rings.ages(slots) < (rings.counts - indexed)[slots // rings.size]
+            valid = self._validity(slots)
+            self._mark(slots, valid, is_new | ~self._valid[slots])
+        indexed[:] = rings.counts
+
+    def _validity(self, slots: np.ndarray) -> np.ndarray:
+        size, ages = self._rings.size, self._rings.ages(slots)
+        window_ages = ages[:, None] - self._window
+        kinds = self._kinds[self._rings.neighbours(slots, self._window)]
+        kinds[(window_ages < 0) | (window_ages >= size)] = ABSENT
+        valid = transitions.starts_transition(kinds, self._stack_size)
+        if self._strict_cursor:
+            valid &= (ages >= self._update_horizon) & (ages < size - self._stack_size)
+        return valid
+
+    def _mark(self, slots: np.ndarray, valid: np.ndarray, never_sampled: np.ndarray) -> None:
+        """Records validity. `never_sampled` flags the rows that could not be drawn until now."""
+        self._num_valid += int(valid.sum() - self._valid[slots].sum())
+        self._valid[slots] = valid
+
+    # Reading.
+
+    def get_range(self, array: np.ndarray, start_index: int, end_index: int) -> np.ndarray:
+        """Rows start_index … end_index-1 of `array`, wrapping within the ring of the first."""
+        stream = max(start_index, 0) // self._rings.size
+        if end_index <= start_index:
+            raise AssertionError("end_index must be larger than start_index")
+        if end_index < 0:
+            raise AssertionError("end_index must not be negative")
+        if start_index >= self._num_slots:
+            raise AssertionError("start_index must be less than the capacity")
+        if self._rings.counts[stream] < self._rings.size and end_index > self.cursor(stream):
+            raise AssertionError(f"Index {start_index} has not been added.")
+        return array[self._rings.slots(stream, start_index, end_index)]
+
+    def get_observation_stack(self, index: int) -> np.ndarray:
+        """Frames index-K+1 … index along a new last axis, oldest first."""
+        (slots,) = self._rings.neighbours(np.array([index]), self._window[: self._stack_size])
+        return np.moveaxis(self._store["observation"][slots], 0, -1)
+
+    def sample_transition_batch(
+        self, batch_size: int | None = None, indices: npt.ArrayLike | None = None
+    ) -> Any:
+        """Draws valid transitions, or builds those at `indices` whether valid or not.
+
+        Returns a named tuple: state and next_state [B, *observation_shape, K]; action, reward
+        (the n-step return), next_action, next_reward, terminal and indices [B]; each extra and
+        its next_ counterpart. Where terminal is 1, the next_ values mean nothing.
+        """
+        self._require_fit()
+        batch_size = self._batch_size if batch_size is None else batch_size
+        if indices is not None:
+            slots = np.asarray(indices, np.int64)
+            if slots.shape != (batch_size,):
+                raise AssertionError(f"Expected {batch_size} indices, and got {slots.size}.")
+        elif self.count_transitions():
+            slots = self._draw(batch_size)
+        else:
+            raise RuntimeError("The replay buffer holds no valid transition yet. Add more steps.")
+        windows = self._rings.neighbours(slots, self._window)
+        return transitions.gather(self._store, windows, self._stack_size, self._gamma)
+
+    def _draw(self, count: int) -> np.ndarray:
+        filled = min(int(self._rings.counts.max()), self._rings.size)
+        written = len(self._rings) * filled
+        tries = min(math.ceil(1.25 * count * written / self._num_valid), _CHUNK_ROWS)
+        drawn = np.empty(0, np.int64)
+        while len(drawn) < count:
+            streams, places = np.divmod(self._rng.integers(written, size=tries), filled)
+            slots = streams * self._rings.size + places
+            drawn = np.append(drawn, slots[self._valid[slots]])
+        return drawn[:count]
+
+    # Whole-buffer files, in Dopamine's format.
+
+    def save(self, checkpoint_dir: PathLike, iteration_number: int) -> None:
+        """Writes a gzip per array and public attribute, then removes an old iteration's."""
+        extras = self._optional_files()
+        interchange.write(Path(checkpoint_dir), iteration_number, self._files() | extras)
+
+    def load(self, checkpoint_dir: PathLike, suffix: int | str, *, trusted: bool = False) -> None:
+        """Adopts what `save` wrote, or on any error nothing.
+
+        Pickles go through an allow-list, unless `trusted`.
+        """
+        shard = interchange.Shard(Path(checkpoint_dir), suffix, trusted=trusted)
+        shard.require(self._files())
+        self._adopt(shard, {name: shard.read(name) for name in self._files()})
+
+    def _files(self) -> dict[str, Any]:
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        columns = {interchange.column_file(name): column for name, column in self._store.items()}
+        return public | columns | {"add_count": np.array(self.add_count)}
+
+    def _optional_files(self) -> dict[str, Any]:
+        """What only some buffers need. None where this one does not."""
+        timeouts = set(np.flatnonzero(self._kinds == FINAL).tolist())
+        return {
+            interchange.EPISODE_ENDS: timeouts or None,
+            interchange.STREAM_COUNTS: self._rings.counts if len(self._rings) > 1 else None,
+        }
+
+    def _adopt(self, shard: interchange.Shard, files: dict[str, Any]) -> None:
+        counts, episode_ends = shard.stream_counts(), shard.episode_ends()
+        store = {name: files.pop(interchange.column_file(name)) for name in self._store}
+        vars(self).update(files, add_count=int(counts.sum()), _store=store)
+        self._reset_index()
+        self._misfit = self._describe_misfit(len(counts))
+        if self._misfit:
+            warnings.warn(self._misfit, stacklevel=3)
+            return
+
+        self._rings.counts[:] = counts
+        timeouts = np.isin(np.arange(self._num_slots), episode_ends)
+        for stream, (start, stop) in enumerate(zip(self._rings.oldest, counts, strict=True)):
+            slots = self._rings.slots(stream, start, stop)
+            self._kinds[slots] = transitions.infer_kinds(
+                store["terminal"][slots],
+                timeouts[slots],
+                self._stack_size,
+                from_beginning=not start,
+            )
+        if self._compress:
+            dense = store["observation"]
+            store["observation"] = self._frame_column(frames.compress(dense), dense.dtype)
+
+    def _describe_misfit(self, num_streams: int) -> str | None:
+        if num_streams != len(self._rings):
+            return (
+                f"The loaded replay has {num_streams} streams, and this buffer {len(self._rings)}."
+            )
+        for name, shape, _ in self._elements:
+            found, expected = np.shape(self._store[name]), (self._num_slots, *shape)
+            if found != expected:
+                return (
+                    f"The loaded {name} array has shape {found}, and this buffer needs {expected}. "
+                    "Load it into a buffer with the capacity and shapes that it was saved with."
+                )
+        return None
+
+    def _require_fit(self) -> None:
+        if self._misfit:
+            raise SettingError(self._misfit)
+
+    def _blank_column(self, element: ReplayElement) -> Any:
+        if self._compress and element.name == "observation":
+            return self._frame_column(
+                np.zeros(self._num_slots, frames.FRAME_REFERENCE), element.type
+            )
+        return np.zeros((self._num_slots, *element.shape), element.type)
+
+    def _frame_column(
+        self, references: np.ndarray, dtype: npt.DTypeLike
+    ) -> frames.CompressedFrames:
+        return frames.CompressedFrames(references, self._observation_shape, dtype, len(self._rings))
+
+    # Incremental checkpoints of a compressed buffer: `replay.archive` moves the rows.
+
+    def _raw_columns(self) -> dict[str, np.ndarray]:
+        """Writable views of all that a row holds, with references in place of frames."""
+        observations = self._store["observation"]
+        for stream in range(len(self._rings)):
+            observations.seal(stream)
+        return self._store | {"observation": observations.references, "kind": self._kinds}
+
+    def _state(self) -> Tree:
+        return {"counts": self._rings.counts.copy(), "rng": self._rng.bit_generator.state}
+
+    def _load_state(self, state: Tree) -> None:
+        """Completes a new buffer whose rows have been put back."""
+        self._rng.bit_generator.state = state["rng"]
+        self._rings.counts[:] = state["counts"]
+        self.add_count = int(state["counts"].sum())
+        self._update_invalid_range()
+        self._index_new_rows()
+
+
+def require_capacity(capacity: int, stack_size: int, horizon: int, num_streams: int) -> None:
+    needed = (stack_size + horizon) * num_streams
+    if capacity < needed:
+        raise SettingError(
+            f"There is not enough capacity: replay_capacity is {capacity}, and a stack of "
+            f"{stack_size} with a horizon of {horizon} in {num_streams} stream(s) needs {needed}."
+        )
+
+
+def _check_shape(element: ReplayElement, value: Any) -> None:
+    if np.shape(value) != tuple(element.shape):
+        raise ValueError(f"{element.name} has shape {np.shape(value)}, not {tuple(element.shape)}.")

@@ -1,0 +1,107 @@
+"""Frames compressed in blocks of neighbours, which share nearly all their pixels.
+
+A row holds a reference to its block. Rows can therefore be sliced, joined and written to
+disk without decoding them, and a block is freed when its last row is overwritten.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import zstandard
+
+# On MsPacman 16 frames take 30% less room than 8, and a batch decodes as fast.
+BLOCK_FRAMES = 16
+
+# `block` is zstd bytes, a [1, ...] array that awaits compression, or 0 for a blank frame.
+FRAME_REFERENCE = np.dtype([("block", object), ("offset", np.uint8)])
+
+
+def compress(frames: np.ndarray) -> np.ndarray:
+    """Turns frames [n, ...] into references [n]."""
+    compressor = zstandard.ZstdCompressor(level=1)
+    references = np.zeros(len(frames), FRAME_REFERENCE)
+    references["offset"] = np.arange(len(frames)) % BLOCK_FRAMES
+    for start in range(0, len(frames), BLOCK_FRAMES):
+        rows = slice(start, start + BLOCK_FRAMES)
+        block = compressor.compress(np.ascontiguousarray(frames[rows]).data)
+        # The result keeps the allocation made for the worst case; a copy is as small as it looks.
+        references["block"][rows].fill(bytes(memoryview(block)))
+    return references
+
+
+class CompressedFrames:
+    """Stands in for an array [rows, *frame_shape] that is written a row at a time."""
+
+    def __init__(
+        self,
+        references: np.ndarray,
+        frame_shape: tuple[int, ...],
+        dtype: npt.DTypeLike,
+        num_streams: int = 1,
+    ) -> None:
+        self.references = references
+        self.shape = (len(references), *frame_shape)
+        self.dtype = np.dtype(dtype)
+        self._stream_rows = len(references) // num_streams
+        self._open_rows: dict[int, list[int]] = defaultdict(list)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __setitem__(self, row: int, frame: npt.ArrayLike) -> None:
+        block = np.empty((1, *self.shape[1:]), self.dtype)
+        block[0] = frame
+        self.references[row] = (block, 0)
+        stream = row // self._stream_rows
+        self._open_rows[stream].append(row)
+        if len(self._open_rows[stream]) == BLOCK_FRAMES:
+            self.seal(stream)
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        references = np.asarray(self.references[rows])
+        frames = np.empty((references.size, *self.shape[1:]), self.dtype)
+        decompressor = zstandard.ZstdDecompressor()
+        flat = references.reshape(-1)
+        previous, decoded = None, frames
+        for index, (block, offset) in enumerate(flat.tolist()):
+            if block is not previous:
+                previous, decoded = block, self._decode(block, decompressor)
+            frames[index] = decoded[offset]
+        return frames.reshape(references.shape + self.shape[1:])
+
+    def seal(self, stream: int) -> None:
+        """Compresses the stream's newest rows, however few they are."""
+        if rows := self._open_rows.pop(stream, None):
+            self.references[rows] = compress(np.concatenate(self.references["block"][rows]))
+
+    def _decode(self, block: Any, decompressor: zstandard.ZstdDecompressor) -> np.ndarray:
+        if isinstance(block, bytes):
+            raw = decompressor.decompress(block)
+            return np.frombuffer(raw, self.dtype).reshape(-1, *self.shape[1:])
+        if isinstance(block, np.ndarray):
+            return block
+        return np.zeros((1, *self.shape[1:]), self.dtype)
+
+
+def pack(references: np.ndarray) -> dict[str, np.ndarray]:
+    """Lays out sealed references [n], none of them blank, as plain arrays for a file."""
+    numbers: dict[bytes, int] = {}
+    block_of_row = [numbers.setdefault(block, len(numbers)) for block in references["block"]]
+    return {
+        "bytes": np.frombuffer(b"".join(numbers), np.uint8),
+        "block_ends": np.cumsum([len(block) for block in numbers], dtype=np.int64),
+        "block_of_row": np.array(block_of_row, np.int32),
+        "offset_of_row": references["offset"],
+    }
+
+
+def unpack(packed: dict[str, np.ndarray]) -> np.ndarray:
+    """The inverse of `pack`."""
+    pieces = np.split(packed["bytes"], packed["block_ends"])
+    blocks = np.array([piece.tobytes() for piece in pieces], object)
+    references = np.zeros(len(packed["block_of_row"]), FRAME_REFERENCE)
+    references["block"] = blocks[packed["block_of_row"]]
+    references["offset"] = packed["offset_of_row"]
+    return references

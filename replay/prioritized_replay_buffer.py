@@ -1,0 +1,90 @@
+"""Prioritized replay: the circular buffer, drawn from through a sum tree."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from replay import interchange
+from replay.circular_replay_buffer import ReplayBuffer
+from replay.priorities import PriorityRule
+from replay.storage import Tree
+from replay.sum_tree import SumTree
+
+
+class PrioritizedReplayBuffer(ReplayBuffer):
+    """Draws transitions in proportion to their priorities, one from each of B equal strata.
+
+    Takes the arguments of `ReplayBuffer`, and a `priority_rule`. A transition enters at the
+    largest priority seen so far. A row that starts none has priority 0.
+    """
+
+    def __init__(
+        self, *args: Any, priority_rule: PriorityRule | None = None, **kwargs: Any
+    ) -> None:
+        self._rule = priority_rule or PriorityRule()
+        super().__init__(*args, **kwargs)
+
+    def get_priority(self, indices: npt.ArrayLike) -> np.ndarray:
+        self._index_new_rows()
+        return self._tree.leaves[np.asarray(indices)]
+
+    def set_priority(self, indices: npt.ArrayLike, priorities: npt.ArrayLike) -> None:
+        """Sets the priorities [B] of `indices` [B]. Rows that are no longer valid stay at 0."""
+        slots, values = np.asarray(indices, np.int64), np.asarray(priorities, np.float64)
+        if not (np.isfinite(values) & (values >= 0)).all():
+            raise ValueError(f"Priorities must be finite and not negative, and got {values}.")
+        self._index_new_rows()
+        self._tree.set(slots % self._num_slots, values * self._valid[slots])
+        self._max_priority = float(values.max(initial=self._max_priority))
+
+    def update_priorities(self, indices: npt.ArrayLike, losses: npt.ArrayLike) -> None:
+        """Sets priorities from losses [B], by the rule."""
+        self.set_priority(indices, self._rule.priorities(losses))
+
+    def importance_weights(self, indices: npt.ArrayLike, step: int = 0) -> np.ndarray:
+        """Float32 weights [B] that correct for the sampling. The largest is 1."""
+        return self._rule.weights(self.get_priority(indices), step).astype(np.float32)
+
+    def _draw(self, count: int) -> np.ndarray:
+        if not self._tree.total:
+            raise RuntimeError("Every transition in the replay buffer has priority 0.")
+        return self._tree.find(self._tree.stratify(count, self._rng))
+
+    def _reset_index(self) -> None:
+        super()._reset_index()
+        self._tree = SumTree(self._num_slots)
+        self._max_priority = 1.0
+
+    def _mark(self, slots: np.ndarray, valid: np.ndarray, never_sampled: np.ndarray) -> None:
+        super()._mark(slots, valid, never_sampled)
+        priorities = np.where(never_sampled, self._max_priority, self._tree.leaves[slots])
+        self._tree.set(slots, priorities * valid)
+
+    def _optional_files(self) -> dict[str, Any]:
+        self._index_new_rows()
+        priorities = np.append(self._tree.leaves, self._max_priority)
+        return super()._optional_files() | {interchange.PRIORITIES: priorities}
+
+    def _adopt(self, shard: interchange.Shard, files: dict[str, Any]) -> None:
+        saved = shard.priorities()
+        super()._adopt(shard, files)
+        if saved and not self._misfit:
+            self._restore_priorities(*saved)
+
+    def _state(self) -> Tree:
+        self._index_new_rows()
+        return super()._state() | {
+            "priorities": self._tree.leaves,
+            "max_priority": self._max_priority,
+        }
+
+    def _load_state(self, state: Tree) -> None:
+        super()._load_state(state)
+        self._restore_priorities(state["priorities"], state["max_priority"])
+
+    def _restore_priorities(self, priorities: np.ndarray, max_priority: float) -> None:
+        self._index_new_rows()
+        slots = np.flatnonzero(self._valid)
+        self._tree.set(slots, priorities[slots])
+        self._max_priority = max_priority

@@ -1,0 +1,34 @@
+"""Where the rows of several streams lie in one flat array."""
+
+import numpy as np
+
+
+class Rings:
+    """Stream s owns `size` adjacent slots, and its row number p lies in the (p mod size)th."""
+
+    def __init__(self, num_streams: int, size: int) -> None:
+        self.size = size
+        self.counts = np.zeros(num_streams, np.int64)  # Rows ever added to each stream.
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    @property
+    def oldest(self) -> np.ndarray:
+        """The number of each stream's oldest row that has not been overwritten."""
+        return np.maximum(self.counts - self.size, 0)
+
+    def slot(self, stream: int, row: int) -> int:
+        return stream * self.size + row % self.size
+
+    def slots(self, stream: int, start: int, stop: int) -> np.ndarray:
+        return stream * self.size + np.arange(start, stop) % self.size
+
+    def neighbours(self, slots: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """The slots [B, W] at `offsets` [W] from `slots` [B], each within its own ring."""
+        places = slots[:, None] % self.size
+        return slots[:, None] - places + (places + offsets) % self.size
+
+    def ages(self, slots: np.ndarray) -> np.ndarray:
+        """How many rows have been added since each of `slots` [B]: 0 for the newest."""
+        return (self.counts[slots // self.size] - 1 - slots) % self.size

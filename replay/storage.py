@@ -1,0 +1,134 @@
+"""Files that are whole or absent, and that tell when they have been damaged."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from replay.errors import DamagedFileError, MissingFileError, UserError
+
+FORMAT_VERSION = 1
+
+# Nested dicts whose leaves are NumPy arrays or JSON values.
+Tree = dict[str, Any]
+PathLike = str | os.PathLike[str]
+
+_HEADER_KEY = "levodopa"
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yields a file that takes the place of `path` once all of it is on the disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":  # A rename outlives a power cut only once its folder is synced.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def remove_partial_files(directory: Path) -> None:
+    """Removes what a process killed inside `atomic_write` left behind."""
+    for path in directory.glob(".*.partial"):
+        path.unlink()
+
+
+def numbered_files(directory: Path, template: str) -> dict[int, Path]:
+    """Finds the files named like `template`, where `{}` is a number, in numerical order."""
+    before, after = template.split("{}")
+    pattern = re.compile(f"{re.escape(before)}([0-9]+){re.escape(after)}")
+    paths = directory.iterdir() if directory.is_dir() else ()
+    matches = ((pattern.fullmatch(path.name), path) for path in paths)
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def require_known_format(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format {version}, and this Levodopa reads up to format "
+            f"{FORMAT_VERSION}. Install a newer Levodopa."
+        )
+
+
+def save_tree(path: Path, tree: Tree) -> str:
+    """Writes a safetensors file whose tensors are named by their paths. Returns its checksum."""
+    arrays: dict[str, np.ndarray] = {}
+    header = {"format_version": FORMAT_VERSION, "values": _take_arrays(tree, "", arrays)}
+    checksum = _checksum(header, arrays)
+    # One metadata entry, because safetensors writes several in random order.
+    metadata = {_HEADER_KEY: json.dumps({**header, "checksum": checksum})}
+    with atomic_write(path) as file:
+        file.write(safetensors.numpy.save(arrays, metadata))
+    return checksum
+
+
+def load_tree(path: Path, expected_checksum: str | None = None) -> Tree:
+    """Reads what `save_tree` wrote, having verified all of it."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = json.loads(file.metadata()[_HEADER_KEY])
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        checksum = header.pop("checksum")
+    except FileNotFoundError:
+        raise MissingFileError(f"{path} is missing.") from None
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedFileError(f"{path} is damaged: {error}.") from None
+    if checksum != _checksum(header, arrays):
+        raise DamagedFileError(f"{path} is damaged: its contents do not match its checksum.")
+    if expected_checksum not in (None, checksum):
+        raise DamagedFileError(f"{path} has been replaced by another file since it was saved.")
+    require_known_format(path, header["format_version"])
+
+    tree: Tree = header["values"]
+    for name, array in arrays.items():
+        *branches, leaf = name.split("/")
+        node = tree
+        for branch in branches:
+            node = node[branch]
+        node[leaf] = array
+    return tree
+
+
+def _take_arrays(tree: Mapping[str, Any], prefix: str, arrays: dict[str, np.ndarray]) -> Tree:
+    """Moves the arrays of `tree` into `arrays` and returns the rest."""
+    rest = {}
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            rest[name] = _take_arrays(value, f"{prefix}{name}/", arrays)
+        elif isinstance(value, np.ndarray):
+            # safetensors writes an array's memory as it lies, whatever its strides.
+            arrays[prefix + name] = np.asarray(value, order="C")
+        else:
+            rest[name] = value
+    return rest
+
+
+def _checksum(header: Tree, arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(json.dumps(header).encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,33 @@
+"""The ranges that Levodopa accepts. constraints.txt pins the versions that were tested."""
+
+from setuptools import setup
+
+VIDEO = ["imageio-ffmpeg>=0.5", "pygame-ce>=2.5"]
+
+setup(
+    install_requires=[
+        "absl-py>=2.1",
+        "ale-py>=0.12.1,<0.13",
+        "charset-normalizer>=3.3",
+        "filelock>=3.14",
+        "flax>=0.12",
+        "gin-config>=0.5,<0.6",  # runner/gin_state.py reads its tables.
+        "gymnasium>=1.1,<2",
+        "isal>=1.6",
+        "jax>=0.10",
+        "matplotlib>=3.9",
+        "numpy>=2.0",
+        "optax>=0.2.6",
+        "pillow>=10",
+        "psutil>=5.9",
+        "rich>=13",
+        "safetensors>=0.4.3",
+        "tensorboardX>=2.6",
+        "zstandard>=0.22",
+    ],
+    extras_require={
+        "cuda": ["jax[cuda12]"],
+        "video": VIDEO,
+        "dev": [*VIDEO, "import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "tensorboard"],
+    },
+)
