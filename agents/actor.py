@@ -1,0 +1,58 @@
+"""The actor: a stack of frames for each environment, and epsilon-greedy choices."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from replay.storage import Tree
+
+
+class Actor:
+    def __init__(
+        self,
+        num_actions: int,
+        stack_size: int,
+        greedy_actions: Callable[[np.ndarray], np.ndarray],
+        seed: np.random.SeedSequence,
+    ) -> None:
+        self._num_actions = num_actions
+        self._stack_size = stack_size
+        self._greedy_actions = greedy_actions
+        self._rng = np.random.default_rng(seed)
+        self._stacks = np.zeros(0)  # [N, stack_size, *frame_shape], oldest frame first.
+        self.latest_frames = np.zeros(0)  # [N, *frame_shape]: what the last actions led to.
+
+    def interrupted(self, frames: np.ndarray) -> np.ndarray:
+        """The environments that have been restarted behind our back since `observe`."""
+        if frames.shape != self.latest_frames.shape:
+            return np.arange(len(self.latest_frames))
+        was, now = (f.reshape(len(f), -1).view(np.uint8) for f in (self.latest_frames, frames))
+        return np.flatnonzero((was != now).any(axis=1))
+
+    def act(self, frames: np.ndarray, epsilon: float) -> np.ndarray:
+        """Pushes frames [N, *frame_shape] onto the stacks, and returns actions [N]."""
+        # A new array each time: the device may still be reading the last one.
+        stacks = np.zeros((len(frames), self._stack_size, *frames.shape[1:]), frames.dtype)
+        if self._stacks.shape == stacks.shape and self.latest_frames.shape == frames.shape:
+            stacks[:, :-1] = self._stacks[:, 1:]
+            stacks[self.interrupted(frames)] = 0
+        stacks[:, -1] = frames
+        self._stacks = stacks
+
+        explores = self._rng.random(len(frames)) < epsilon
+        actions = self._rng.integers(self._num_actions, size=len(frames))
+        if explores.all():
+            return actions
+        return np.where(explores, actions, self._greedy_actions(np.moveaxis(stacks, 1, -1)))
+
+    def observe(self, frames: np.ndarray, ended: np.ndarray) -> None:
+        self.latest_frames = frames
+        self._stacks[ended] = 0
+
+    def state(self) -> Tree:
+        rng = self._rng.bit_generator.state
+        return {"rng": rng, "stacks": self._stacks, "latest_frames": self.latest_frames}
+
+    def load_state(self, state: Tree) -> None:
+        self._rng.bit_generator.state = state["rng"]
+        self._stacks, self.latest_frames = state["stacks"], state["latest_frames"]

@@ -1,0 +1,22 @@
+"""The pieces that losses are built from."""
+
+import jax
+import jax.numpy as jnp
+
+
+def at_actions(values: jax.Array, actions: jax.Array) -> jax.Array:
+    """Picks from values [B, A, ...] those of actions [B]."""
+    return values[jnp.arange(len(actions)), actions]
+
+
+def project_distribution(
+    atoms: jax.Array, probabilities: jax.Array, support: jax.Array
+) -> jax.Array:
+    """Shares the mass [B, M] at atoms [B, M] between their neighbours on an even support [N].
+
+    Equation 7 of Bellemare et al. (2017). Returns [B, N].
+    """
+    spacing = (support[-1] - support[0]) / (len(support) - 1)
+    clipped = jnp.clip(atoms, support[0], support[-1])
+    shares = jnp.maximum(1 - jnp.abs(clipped[:, None, :] - support[None, :, None]) / spacing, 0)
+    return jnp.sum(shares * probabilities[:, None, :], axis=-1)

@@ -1,0 +1,24 @@
+"""The optimizer that gin files configure."""
+
+from typing import Literal
+
+import optax
+
+from agents.settings import Fraction, NonNegative, configurable
+
+
+@configurable()
+def create_optimizer(
+    name: Literal["adam", "rmsprop", "sgd"] = "adam",
+    learning_rate: NonNegative = 6.25e-5,
+    beta1: Fraction = 0.9,
+    beta2: Fraction = 0.999,
+    eps: NonNegative = 1.5e-4,
+    centered: bool = False,
+) -> optax.GradientTransformation:
+    """For RMSProp `beta2` is the decay. `centered` applies to it alone."""
+    if name == "adam":
+        return optax.adam(learning_rate, b1=beta1, b2=beta2, eps=eps)
+    if name == "rmsprop":
+        return optax.rmsprop(learning_rate, decay=beta2, eps=eps, centered=centered)
+    return optax.sgd(learning_rate)

@@ -1,0 +1,56 @@
+"""Dopamine's Rainbow: C51 (Bellemare et al. 2017) with n-step returns and prioritized replay."""
+
+import dataclasses
+from typing import Annotated, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from agents.losses import at_actions, project_distribution
+from agents.protocols import BoundNetwork, LossOutput, Transitions
+from agents.replay_agent import FROM_ENVIRONMENT, ReplayAgent
+from agents.settings import Number, PositiveCount, Range, configurable
+from replay.errors import SettingError
+
+
+@configurable(fixed=FROM_ENVIRONMENT)
+@dataclasses.dataclass(eq=False, kw_only=True)
+class RainbowAgent(ReplayAgent):
+    """The network gives each action the logits of a distribution of returns over `support`."""
+
+    update_horizon: PositiveCount = 3
+    replay_scheme: Literal["uniform", "prioritized"] = "prioritized"
+    num_atoms: Annotated[int, Range("a whole number, 2 or more", 2)] = 51
+    vmin: Number | None = None  # -vmax.
+    vmax: Number = 10.0
+
+    def __post_init__(self) -> None:
+        if self.vmin is None:
+            self.vmin = -self.vmax
+        if self.vmin >= self.vmax:
+            raise SettingError(
+                f"RainbowAgent.vmin is {self.vmin}, and must be below vmax, {self.vmax}."
+            )
+        self.support = np.linspace(self.vmin, self.vmax, self.num_atoms, dtype=np.float32)
+        super().__post_init__()
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (self.num_actions, self.num_atoms)
+
+    def q_values(self, outputs: jax.Array) -> jax.Array:
+        return jnp.sum(jax.nn.softmax(outputs) * self.support, axis=-1)
+
+    def loss(
+        self, online: BoundNetwork, target: BoundNetwork, batch: Transitions, key: jax.Array
+    ) -> LossOutput:
+        next_logits = target(batch.next_states).outputs
+        best_next = at_actions(next_logits, self.q_values(next_logits).argmax(axis=-1))
+        atoms = batch.returns[:, None] + batch.discounts[:, None] * self.support
+        targets = project_distribution(atoms, jax.nn.softmax(best_next), jnp.asarray(self.support))
+
+        logits = at_actions(online(batch.states).outputs, batch.actions)
+        losses = optax.softmax_cross_entropy(logits, targets)
+        return LossOutput(losses, metrics={"mean_q": self.q_values(logits).mean()})

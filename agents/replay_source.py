@@ -1,0 +1,58 @@
+"""Replay as the learner's source of batches, and the gin names that configure it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from agents.protocols import Transitions
+from agents.settings import Fraction, NonNegative, Positive, PositiveCount, configurable
+from replay.circular_replay_buffer import ReplayBuffer
+from replay.priorities import PriorityRule
+from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
+
+
+class ReplaySize(NamedTuple):
+    replay_capacity: int
+    batch_size: int
+
+
+@configurable("ReplayBuffer")
+def replay_size(
+    replay_capacity: PositiveCount = 1_000_000, batch_size: PositiveCount = 32
+) -> ReplaySize:
+    return ReplaySize(replay_capacity, batch_size)
+
+
+@configurable("PrioritizedReplayBuffer")
+def priority_rule(
+    priority_alpha: NonNegative = PriorityRule.alpha,
+    priority_epsilon: Positive = PriorityRule.epsilon,
+    priority_clip: Positive | None = PriorityRule.clip,
+    priority_beta: Fraction = PriorityRule.beta,
+    priority_beta_period: PositiveCount | None = PriorityRule.beta_period,
+) -> PriorityRule:
+    return PriorityRule(
+        alpha=priority_alpha,
+        epsilon=priority_epsilon,
+        clip=priority_clip,
+        beta=priority_beta,
+        beta_period=priority_beta_period,
+    )
+
+
+class Sample(NamedTuple):
+    transitions: Transitions
+    weights: np.ndarray  # [B]
+    indices: np.ndarray  # [B]
+
+
+def sample(replay: ReplayBuffer, discount: float, step: int) -> Sample:
+    """Draws a batch. `discount` is gamma ** n. Frames stay uint8 until they reach the device."""
+    batch = replay.sample_transition_batch()
+    discounts = np.where(batch.terminal, 0, discount).astype(np.float32)
+    if isinstance(replay, PrioritizedReplayBuffer):
+        weights = replay.importance_weights(batch.indices, step)
+    else:
+        weights = np.ones(len(discounts), np.float32)
+    transitions = Transitions(batch.state, batch.action, batch.reward, discounts, batch.next_state)
+    return Sample(transitions, weights, batch.indices)
