@@ -1,0 +1,114 @@
+"""Makes the agent that gin names, new or with a run's saved weights."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gin
+from gymnasium import spaces
+
+from agents import DQNAgent, RainbowAgent
+from agents.replay_agent import ReplayAgent
+from agents.settings import configurable
+from replay import storage
+from replay.errors import MissingFileError, SettingError, suggestion
+from replay.storage import PathLike, Tree
+from runner import checkpoints, console, gin_files, gin_state
+from runner.run_directory import RunDirectory
+
+AGENTS: dict[str, type[ReplayAgent]] = {"dqn": DQNAgent, "rainbow": RainbowAgent}
+
+
+def agent_class(name: str | None) -> type[ReplayAgent]:
+    if name not in AGENTS:
+        raise SettingError(
+            f"create_agent.agent_name is {name!r}, and must be {' or '.join(map(repr, AGENTS))}."
+            + (suggestion(name, AGENTS) if name else " A preset such as dqn.gin binds it.")
+        )
+    return AGENTS[name]
+
+
+@configurable(fixed=("environment", "num_envs", "seed"))
+def create_agent(
+    environment: Any, agent_name: str | None = None, *, num_envs: int | None = None, seed: int = 0
+) -> ReplayAgent:
+    """The configured agent, for the spaces of one environment or of a vector of them."""
+    return agent_class(agent_name)(
+        num_actions=int(environment.action_space.n),
+        observation_shape=environment.observation_space.shape,
+        observation_dtype=environment.observation_space.dtype,
+        num_envs=num_envs or getattr(environment, "num_envs", 1),
+        seed=seed,
+    )
+
+
+class SavedSpaces:
+    """Stands in for a run's environment, so that its agent can be built without one."""
+
+    def __init__(
+        self, num_actions: int, observation_shape: Iterable[int], observation_dtype: Any
+    ) -> None:
+        self.action_space = spaces.Discrete(num_actions)
+        self.observation_space = spaces.Space[Any](tuple(observation_shape), observation_dtype)
+
+
+@contextlib.contextmanager
+def configured_as(
+    run: RunDirectory, more_files: Iterable[PathLike] = (), more_bindings: Iterable[str] = ()
+) -> Iterator[None]:
+    """Binds the run's settings for a while, and then the caller's again."""
+    if not run.config.is_file():
+        raise MissingFileError(f"{run.config} is missing. Resuming the run writes it again.")
+    more_files = [gin_files.find(name) for name in more_files]
+    # A run may be a stranger's, so no module is taken from inside it.
+    folders = [Path(folder).resolve() for folder in run.description()["imports"].values() if folder]
+    folders = [folder for folder in folders if not folder.is_relative_to(run.root.resolve())]
+    folders += [path.parent for path in more_files]
+    with gin_state.preserved():
+        gin_files.load([run.config, *more_files], more_bindings, module_folders=folders)
+        yield
+
+
+def build_agent(run: RunDirectory, seed: int | None = None) -> ReplayAgent:
+    """The run's agent before any training. Call it inside `configured_as`."""
+    seed = gin.query_parameter("Runner.seed") if seed is None else seed
+    return create_agent(SavedSpaces(**run.description()["spaces"]), seed=seed)
+
+
+def load_agent(run_dir: PathLike, iteration: int | str = "latest") -> ReplayAgent:
+    """A run's agent in `eval_mode`, with the weights of an iteration, "latest", "best" or "init".
+
+    It reads neither the replay nor the optimizer's state, and leaves gin as it was.
+    """
+    run = RunDirectory.existing(run_dir)
+    weights = read_weights(run, iteration)
+    with configured_as(run):
+        agent = build_agent(run)
+    agent.learner.load_weights(weights["params"])
+    agent.eval_mode = True
+    return agent
+
+
+def read_weights(run: RunDirectory, iteration: int | str) -> Tree:
+    """Returns "params", and the "iteration" and "agent_steps" that they were saved at."""
+    numbered = run.weights_by_iteration()
+    if iteration == "latest" and not numbered and (state := checkpoints.read_newest(run)):
+        steps = state["agent"]["training_steps"]
+        console.say(f"No iteration has finished, so these are the weights saved at step {steps:,}.")
+        return {
+            "params": state["agent"]["learner"]["online"],
+            "iteration": -1,
+            "agent_steps": steps,
+        }
+
+    name = {"latest": max(numbered, default="init"), "-1": "init"}.get(str(iteration), iteration)
+    if not run.weights(name).is_file():
+        present = [n for n in ("init", "best") if run.weights(n).is_file()] + list(
+            map(str, numbered)
+        )
+        listed = ", ".join(present if len(present) <= 10 else [*present[:6], "…", *present[-2:]])
+        raise MissingFileError(
+            f"{run.root} has no weights for iteration {iteration}. It has {listed or 'none yet'}."
+        )
+    return storage.load_tree(run.weights(name))

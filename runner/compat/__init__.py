@@ -1,0 +1,1 @@
+"""All that knows Dopamine's run files."""

@@ -1,0 +1,65 @@
+"""What the user sees while a command runs."""
+
+import contextlib
+import datetime
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import rich.console
+import rich.progress
+
+_SECONDS_BETWEEN_LINES = 30.0
+_SECONDS_BETWEEN_BARS = 0.25
+
+
+def say(message: str) -> None:
+    """Status goes to stderr, which leaves stdout to results."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}")
+
+
+def duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+def size(num_bytes: float) -> str:
+    return f"{num_bytes / 1e9:,.1f} GB" if num_bytes >= 1e9 else f"{num_bytes / 1e6:,.0f} MB"
+
+
+# Gives the fraction that is done, and a line of text.
+Status = Callable[[], tuple[float, str]]
+
+
+@contextlib.contextmanager
+def progress(status: Status) -> Iterator[Callable[[], None]]:
+    """Yields a cheap function to call often. It draws a bar, or in a log file writes lines."""
+    console = rich.console.Console(stderr=True)
+    is_live = console.is_interactive or console.is_jupyter
+    bar = rich.progress.Progress(
+        rich.progress.BarColumn(bar_width=12),
+        rich.progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        auto_refresh=False,
+        transient=True,
+    )
+    task = bar.add_task("", total=1.0)
+    period = _SECONDS_BETWEEN_BARS if is_live else _SECONDS_BETWEEN_LINES
+    due = time.monotonic() + period
+
+    def tick() -> None:
+        nonlocal due
+        if time.monotonic() < due:
+            return
+        due = time.monotonic() + period
+        fraction, text = status()
+        if is_live:
+            bar.update(task, completed=fraction, description=text, refresh=True)
+        else:
+            say(text)
+
+    with bar if is_live else contextlib.nullcontext():
+        yield tick

@@ -1,0 +1,105 @@
+"""The Atari protocol of Machado et al. (2018), on ale-py's threaded emulators."""
+
+import dataclasses
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from ale_py import roms
+from ale_py.registration import rom_id_to_name
+from ale_py.vector_env import AtariVectorEnv
+
+from replay.errors import SettingError, suggestion
+from runner.envs.vector import Step
+
+FRAME_SIZE = 84
+_ROM_IDS = {rom_id_to_name(rom): rom for rom in roms.get_all_rom_ids()}
+_TWO_PLAYER_GAMES = ("Combat", "Joust", "MazeCraze", "Warlords")  # Loading one ends the process.
+
+
+def find_game(name: str) -> str | None:
+    """MsPacman, for any of `MsPacman`, `ms_pacman` and `ALE/MsPacman-v5`."""
+    bare = re.sub(r"^ale/|(noframeskip|deterministic)?-v\d$|[\W_]", "", name.lower())
+    return next((game for game in _ROM_IDS if game.lower() == bare), None)
+
+
+def game_named(name: str) -> str:
+    game = find_game(name)
+    if game is None:
+        hint = suggestion(name, _ROM_IDS)
+        if name in gymnasium.registry:
+            hint = " For a Gymnasium environment, start from dqn_cartpole.gin."
+        raise SettingError(f"There is no Atari game called {name!r}.{hint}")
+    if game in _TWO_PLAYER_GAMES:
+        raise SettingError(f"{game} needs two players, so an agent cannot play it alone.")
+    return game
+
+
+@dataclasses.dataclass(frozen=True)
+class AtariProtocol:
+    game: str
+    sticky_actions: bool
+    terminal_on_life_loss: bool
+    max_start_noops: int
+    frame_skip: int
+
+    def describe(self) -> dict[str, Any]:
+        rom = Path(str(roms.get_rom_path(_ROM_IDS[self.game]))).read_bytes()
+        return dataclasses.asdict(self) | {"rom_md5": hashlib.md5(rom).hexdigest()}
+
+
+class Emulators:
+    """A `VectorEnv` of uint8 frames [N, 84, 84, 1], or in `colour` [N, 210, 160, 3]."""
+
+    def __init__(self, protocol: AtariProtocol, num_envs: int, *, colour: bool = False) -> None:
+        shape = (210, 160, 3) if colour else (FRAME_SIZE, FRAME_SIZE, 1)
+        self._ale = AtariVectorEnv(
+            _ROM_IDS[protocol.game],
+            num_envs,
+            repeat_action_probability=0.25 if protocol.sticky_actions else 0.0,
+            frameskip=protocol.frame_skip,
+            noop_max=protocol.max_start_noops + 1,  # Its bound is exclusive.
+            use_fire_reset=False,
+            reward_clipping=False,
+            stack_num=1,
+            img_height=shape[0],
+            img_width=shape[1],
+            grayscale=not colour,
+            # At its own cap it returns a stale frame, so the loop truncates instead.
+            max_num_frames_per_episode=2**31 - 2,
+        )
+        self.num_envs = num_envs
+        self.observation_space = gymnasium.spaces.Box(0, 255, shape, np.uint8)
+        self.action_space = self._ale.single_action_space
+        self._batch_shape = (num_envs, *shape)
+        self._terminal_on_life_loss = protocol.terminal_on_life_loss
+        self._lives = np.zeros(num_envs, np.int32)
+
+    def step(self, actions: Any) -> Step:
+        frames, rewards, game_over, _, info = self._ale.step(np.asarray(actions, np.int32))
+        # Its own `episodic_life` would restart the game, and its score.
+        lost_life = self._terminal_on_life_loss & (info["lives"] < self._lives) & ~game_over
+        self._lives = info["lives"]
+        infos = [
+            {"lives": lives, "game_continues": continues}
+            for lives, continues in zip(self._lives.tolist(), lost_life.tolist(), strict=True)
+        ]
+        observations: Any = frames.reshape(self._batch_shape)
+        return observations, rewards.tolist(), (game_over | lost_life).tolist(), infos
+
+    def reset(self, mask: Any = None, *, seeds: Sequence[int | None] | None = None) -> Any:
+        restart = np.ones(self.num_envs, bool) if mask is None else ~np.asarray(mask, bool)
+        ale_seeds = np.array(
+            [-1 if seed is None else seed for seed in seeds or [None] * self.num_envs]
+        )
+        frames: Any
+        frames, info = self._ale.reset(seed=ale_seeds[restart], options={"reset_mask": restart})
+        self._lives = info["lives"]
+        return frames.reshape(self._batch_shape)
+
+    def close(self) -> None:
+        self._ale.close()

@@ -1,0 +1,46 @@
+"""Gymnasium's environments, by id."""
+
+import math
+from typing import Any
+
+import gin
+import gymnasium
+
+from agents.settings import configurable
+from replay.errors import SettingError, suggestion
+
+Bounds = tuple[tuple[float, ...], tuple[float, ...]]
+
+# The ranges that Dopamine rescales to [-1, 1]. The spaces' own bounds are wider, or infinite.
+INPUT_BOUNDS: dict[str, Bounds] = {
+    "CartPole": ((-2.4, -5.0, -math.pi / 12, -2 * math.pi), (2.4, 5.0, math.pi / 12, 2 * math.pi)),
+    "Acrobot": ((-1.0, -1.0, -1.0, -1.0, -5.0, -5.0), (1.0, 1.0, 1.0, 1.0, 5.0, 5.0)),
+    "MountainCar": ((-1.2, -0.07), (0.6, 0.07)),
+}
+
+
+@configurable()
+def create_gym_environment(
+    environment_name: str | None = None, version: str | None = None
+) -> gymnasium.Env[Any, Any]:
+    """`environment_name` is an id such as CartPole-v1, or its first part beside `version`."""
+    if environment_name is None:
+        raise SettingError(
+            "No environment is named. Pass --game=CartPole-v1, "
+            "or bind create_gym_environment.environment_name."
+        )
+    env_id = f"{environment_name}-{version}" if version else environment_name
+    try:
+        return gymnasium.make(env_id)
+    except gymnasium.error.UnregisteredEnv:
+        hint = suggestion(env_id, gymnasium.registry)
+        raise SettingError(f"Gymnasium has no environment called {env_id!r}.{hint}") from None
+    except gymnasium.error.Error as error:
+        raise SettingError(f"Gymnasium cannot make {env_id!r}: {error}") from None
+
+
+@configurable()
+def classic_control_bounds() -> Bounds | None:
+    """For `MLPNetwork.input_bounds`: those of the configured environment, if it has any."""
+    name = gin.get_bindings(create_gym_environment).get("environment_name")
+    return INPUT_BOUNDS.get(str(name).split("-")[0])

@@ -1,0 +1,77 @@
+"""N environments stepped together."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import gymnasium
+import numpy as np
+
+Info = Mapping[str, Any]
+Step = tuple[Sequence[Any], Sequence[float], Sequence[bool], Sequence[Info]]
+
+
+class VectorEnv(Protocol):
+    """It never restarts an environment unasked.
+
+    A step's *done* is terminal for the agent. In its info, `needs_reset` marks a truncation, and
+    `game_continues` a done after which the same game goes on, as on the loss of a life.
+    """
+
+    num_envs: int
+
+    def step(self, actions: Any) -> Step:
+        """Returns observations, rewards, dones and infos, one of each per environment."""
+
+    def reset(
+        self, mask: Any = None, *, seeds: Sequence[int | None] | None = None
+    ) -> Sequence[Any]:
+        """Restarts the environments, except where `mask` is true. Returns all observations."""
+
+    def close(self) -> None: ...
+
+
+def episode_ends(dones: Sequence[bool], infos: Sequence[Info]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns which games are over, and which were truncated, both bool [N]."""
+    continues = np.array([bool(info.get("game_continues")) for info in infos])
+    truncated = np.array([bool(info.get("needs_reset")) for info in infos])
+    return np.array(dones, bool) & ~continues, truncated
+
+
+class SerialVectorEnv:
+    """Steps Gymnasium environments, or ones whose step gives four values, one after another."""
+
+    def __init__(self, envs: Sequence[Any]) -> None:
+        self.envs = list(envs)
+        self.num_envs = len(self.envs)
+        self.observation_space = getattr(self.envs[0], "observation_space", None)
+        self.action_space = getattr(self.envs[0], "action_space", None)
+        self._observations: list[Any] = [None] * self.num_envs
+
+    def step(self, actions: Any) -> Step:
+        results = [_step(env, action) for env, action in zip(self.envs, actions, strict=True)]
+        observations, rewards, dones, infos = zip(*results, strict=True)
+        self._observations = list(observations)
+        return list(observations), rewards, dones, infos
+
+    def reset(self, mask: Any = None, *, seeds: Sequence[int | None] | None = None) -> list[Any]:
+        """Restarts the environments, except where `mask` is true. Returns all observations."""
+        for index, env in enumerate(self.envs):
+            if mask is None or not mask[index]:
+                self._observations[index] = _reset(env, None if seeds is None else seeds[index])
+        return list(self._observations)
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+def _step(env: Any, action: Any) -> tuple[Any, float, bool, Info]:
+    if not isinstance(env, gymnasium.Env):
+        observation, reward, done, info = env.step(action)
+        return observation, reward, done, info
+    observation, reward, terminated, truncated, info = env.step(action)
+    return observation, reward, terminated, {**info, "needs_reset": True} if truncated else info
+
+
+def _reset(env: Any, seed: int | None) -> Any:
+    return env.reset(seed=seed)[0] if isinstance(env, gymnasium.Env) else env.reset()

@@ -1,0 +1,39 @@
+"""Scores an agent on several environments at once, without favouring short episodes."""
+
+import logging
+
+from agents import Agent
+from runner.envs.vector import VectorEnv
+from runner.loop import Loop
+from runner.stop_rules import EpisodeCount, EpisodesWithinSteps, Rule
+
+
+def evaluation_rule(n_steps: int | None, n_episodes: int | None) -> Rule:
+    if n_steps is not None and n_episodes is None:
+        return EpisodesWithinSteps(n_steps)
+    if n_episodes is not None and n_steps is None:
+        return EpisodeCount(n_episodes)
+    raise AssertionError("Give exactly one of n_steps and n_episodes.")
+
+
+def batch_run_evaluation_episodes(
+    env: VectorEnv,
+    agent: Agent,
+    n_steps: int | None,
+    n_episodes: int | None,
+    max_episode_len: int | None = None,
+    logger: logging.Logger | None = None,
+) -> list[float]:
+    """Returns the undiscounted returns of the episodes that started first, in that order.
+
+    With `n_steps`, they are those that would fit in so many steps if played one after another.
+    If none would, it is the first one's return so far.
+    """
+    rule = evaluation_rule(n_steps, n_episodes)
+    for _ in Loop(env, agent, max_episode_len).run(rule):
+        pass
+    episodes = rule.episodes()
+    logger = logger or logging.getLogger(__name__)
+    for number, (score, length) in enumerate(zip(*episodes, strict=True)):
+        logger.info("evaluation episode %d: length %d, return %g", number, length, score)
+    return episodes.returns

@@ -1,0 +1,49 @@
+"""Flags such as --game and --debug are gin bindings underneath."""
+
+from typing import Any
+
+import gin
+
+from runner import agent_factory
+from runner.envs import atari_lib, emulators, gym_lib
+from runner.run_experiment import Runner
+
+
+def runner_setting(name: str) -> Any:
+    return gin.get_bindings(Runner).get(name, getattr(Runner, name))
+
+
+def bind_game(game: str) -> None:
+    if runner_setting("create_environment_fn") is gym_lib.create_gym_environment:
+        gin.bind_parameter("create_gym_environment.environment_name", game)
+        if "-v" in game:
+            gin.bind_parameter("create_gym_environment.version", None)
+    else:  # A user's own function may wrap an Atari game. If not, the binding is reported.
+        gin.bind_parameter("create_atari_environment.game_name", game)
+
+
+def bound_game() -> str:
+    """The game's name, for a directory."""
+    create = runner_setting("create_environment_fn")
+    if create is gym_lib.create_gym_environment:
+        bindings = gin.get_bindings(create)
+        return "-".join(
+            str(bindings[n]) for n in ("environment_name", "version") if bindings.get(n)
+        )
+    game = str(gin.get_bindings(atari_lib.create_atari_environment).get("game_name"))
+    return emulators.find_game(game) or getattr(create, "__name__", "environment")
+
+
+def debug_bindings() -> list[str]:
+    """A run of seconds that still warms up, learns, copies the target, evaluates and saves."""
+    name = gin.get_bindings(agent_factory.create_agent).get("agent_name")
+    agent = agent_factory.agent_class(name).__name__
+    return [
+        "Runner.num_iterations = 2",
+        "Runner.training_steps = 200",
+        "Runner.evaluation_steps = 100",
+        "Runner.max_steps_per_episode = 100",
+        f"{agent}.min_replay_history = 150",
+        f"{agent}.target_update_period = 100",
+        f"{agent}.epsilon_decay_period = 100",
+    ]

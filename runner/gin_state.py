@@ -1,0 +1,74 @@
+"""Gin's global tables, which its public functions show only as text. Only this file reads them."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from gin import config
+
+# (scope, full name of a configurable) -> parameter -> value.
+Table = dict[tuple[str, str], dict[str, Any]]
+
+MACRO, CONSTANT = "gin.macro", "gin.constant"
+
+bound: Table = config._CONFIG
+used: Table = config._OPERATIVE_CONFIG  # With defaults, for the configurables called so far.
+constants = config._CONSTANTS
+
+# What the loaded files imported: module -> the folder that it was found in, if that needed adding.
+imports: dict[str, str | None] = {}
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    """Whatever is loaded or bound inside is undone afterwards."""
+    tables: list[dict[Any, Any]] = [bound, used, imports]
+    copies = [{key: _shallow(value) for key, value in table.items()} for table in tables]
+    try:
+        yield
+    finally:
+        for table, copy in zip(tables, copies, strict=True):
+            table.clear()
+            table.update(copy)
+
+
+def _shallow(value: Any) -> Any:
+    return dict(value) if isinstance(value, dict) else value
+
+
+def matches(name: str) -> list[str]:
+    """The full names of the configurables that `name` could mean."""
+    return list(config._REGISTRY.matching_selectors(name))
+
+
+def short_name(full_name: str) -> str:
+    return str(config._REGISTRY.minimal_selector(full_name))
+
+
+def all_names() -> list[str]:
+    return [short_name(name) for name, _ in config._REGISTRY.items() if not name.startswith("gin.")]
+
+
+def name_of(value: Any) -> str | None:
+    """The short name of a configurable function or class, or None for anything else."""
+    entries = config._REGISTRY.items()
+    return next(
+        (short_name(n) for n, c in entries if value is c.wrapper or value is c.wrapped), None
+    )
+
+
+def defaults(full_name: str) -> dict[str, Any]:
+    """Every parameter that can be bound, with `inspect.Parameter.empty` where it has no default."""
+    entry = config._REGISTRY[full_name]
+    target = entry.wrapped
+    parameters = inspect.signature(
+        target.__init__ if inspect.isclass(target) else target
+    ).parameters
+    return {
+        name: parameter.default
+        for name, parameter in parameters.items()
+        if name not in ("self", *(entry.denylist or ()))
+        and name in (entry.allowlist or parameters)
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }

@@ -1,0 +1,106 @@
+"""A run's training or its evaluation: a loop, its environments, and the rule now in force."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from agents import Agent
+from replay.storage import Tree
+from runner import console
+from runner.envs.resumable import ResumableEnv
+from runner.loop import Loop
+from runner.stop_rules import Rule
+
+
+class Phase:
+    def __init__(
+        self,
+        name: str,
+        create_env: Callable[[], ResumableEnv],
+        agent: Agent,
+        max_episode_len: int,
+        rule_type: type[Rule],
+    ) -> None:
+        self.name = name  # The prefix of its metrics.
+        self.rule: Rule | None = None  # None until the phase's turn comes in an iteration.
+        self.seconds = 0.0
+        self._create_env = create_env
+        self._agent = agent
+        self._max_episode_len = max_episode_len
+        self._rule_type = rule_type
+        self._opened: tuple[ResumableEnv, Loop] | None = None
+
+    def _open(self) -> tuple[ResumableEnv, Loop]:
+        """Environments are made on first use, since a run may never evaluate."""
+        if self._opened is None:
+            env = self._create_env()
+            self._opened = env, Loop(env, self._agent, self._max_episode_len)
+        return self._opened
+
+    def close(self) -> None:
+        if self._opened:
+            self._opened[0].close()
+
+    def play(self, budget: int, seed: np.random.SeedSequence) -> Iterator[None]:
+        """Starts this iteration's turn, or goes on with it. Yields after every round.
+
+        Training is seeded once, and evaluation at the start of each turn.
+        """
+        if self.rule is None:
+            self.rule, self.seconds = self._rule_type(budget), 0.0
+        if self.rule.finished:
+            return
+        env, loop = self._open()
+        if not env.histories or (self.rule.evaluates and not self.rule.steps):
+            env.seed(seed)
+        started = time.perf_counter()
+        for _ in loop.run(self.rule):
+            self.seconds += time.perf_counter() - started
+            yield
+            started = time.perf_counter()  # Time spent on saves is left out.
+
+    def take_metrics(self) -> Tree:
+        """Ends the turn."""
+        rule, self.rule = self.rule, None
+        returns, lengths = rule.episodes() if rule else ([], [])
+        return {
+            f"{self.name}_average_return": float(np.mean(returns)) if returns else None,
+            f"{self.name}_episode_returns": returns,
+            f"{self.name}_episode_lengths": lengths,
+            f"{self.name}_steps_per_second": rule.steps / self.seconds
+            if rule and rule.steps
+            else None,
+        }
+
+    def state(self) -> Tree:
+        games = None
+        if self._opened and self._opened[1].observations is not None:
+            env, loop = self._opened
+            games = {"env": env.state(), "returns": loop.returns, "lengths": loop.lengths}
+        rule = dataclasses.asdict(self.rule) if self.rule else None
+        return {"rule": rule, "seconds": self.seconds, "games": games}
+
+    def restore(self, state: Tree) -> None:
+        self.rule = self._rule_type(**state["rule"]) if state["rule"] else None
+        self.seconds = state["seconds"]
+        if (games := state["games"]) is None:
+            return
+        (env, loop), done = self._open(), 0.0
+
+        def on_progress(fraction: float) -> None:
+            nonlocal done
+            done = fraction
+            tick()
+
+        with console.progress(
+            lambda: (done, f"Replaying the games in progress: {done:.0%}")
+        ) as tick:
+            loop.observations = env.restore(games["env"], on_progress)
+        loop.returns[:], loop.lengths[:] = games["returns"], games["lengths"]
+        if loop.observations is None:
+            console.warn(
+                f"The {self.name} environments did not repeat their saved games, so those episodes "
+                "start again. The run goes on, and will differ from an unbroken one."
+            )

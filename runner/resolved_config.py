@@ -1,0 +1,153 @@
+"""The settings that a run was really built with, as text: for config.gin and for resuming."""
+
+import ast
+import dataclasses
+import inspect
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import gin
+import numpy as np
+
+from runner import gin_state
+
+
+@dataclasses.dataclass(frozen=True)
+class ResolvedConfig:
+    values: dict[str, str]  # "Runner.num_envs" -> "8". "<…>" where gin cannot write the value.
+    at_default: set[str]
+    imports: dict[str, str | None]
+    without_effect: list[str]  # Bound, but read by nothing that was built.
+
+    def text(self) -> str:
+        lines, previous = [f"import {module}" for module in self.imports], None
+        for name, value in self.values.items():
+            if (owner := name.rsplit(".", 1)[0]) != previous:
+                lines.append("")
+                previous = owner
+            lines.append(f"{'# ' if value.startswith('<') else ''}{name} = {value}")
+        return "\n".join(lines).strip() + "\n"
+
+    def changes_from(self, earlier: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+        """Name -> (then, now). A setting that a later release added counts only if it is used."""
+        return {
+            name: (earlier.get(name, "unset"), value)
+            for name, value in self.values.items()
+            if (
+                _meaning(earlier[name]) != _meaning(value)
+                if name in earlier
+                else name not in self.at_default
+            )
+        }
+
+
+def forget_earlier_builds(except_for: Collection[str]) -> None:
+    for key in [key for key in gin_state.used if key[1].rsplit(".", 1)[-1] not in except_for]:
+        del gin_state.used[key]
+
+
+def resolve(overrides: Mapping[str, Any]) -> ResolvedConfig:
+    """Call after everything is built. `overrides` are values that did not come through gin."""
+    resolver = _Resolver()
+    for key in list(gin_state.used):
+        resolver.add(*key)
+    for name, value in overrides.items():
+        resolver.override(name, value)
+
+    without_effect = [
+        scope if name == gin_state.MACRO else f"{_owner(scope, name)}.{parameter}"
+        for (scope, name), parameters in gin_state.bound.items()
+        for parameter in parameters
+        if (scope, name, parameter) not in resolver.read
+    ]
+    values = dict(sorted(resolver.values.items(), key=lambda item: item[0].lower().rsplit(".", 1)))
+    return ResolvedConfig(values, resolver.at_default, dict(gin_state.imports), without_effect)
+
+
+class _Resolver:
+    def __init__(self) -> None:
+        self.values: dict[str, str] = {}
+        self.at_default: set[str] = set()
+        self.read: set[tuple[str, str, str]] = set()
+        self._seen: set[tuple[str, str]] = set()
+
+    def add(self, scope: str, name: str) -> None:
+        """Adds a configurable's settings, and those of everything that they refer to."""
+        if (scope, name) in self._seen or name in (gin_state.MACRO, gin_state.CONSTANT):
+            return
+        self._seen.add((scope, name))
+        defaults = gin_state.defaults(name)
+        values = {
+            key: value for key, value in defaults.items() if value is not inspect.Parameter.empty
+        }
+        parts = scope.split("/") if scope else []
+        for depth in range(len(parts) + 1):  # A scope inherits from those around it.
+            outer = "/".join(parts[:depth])
+            values |= gin_state.bound.get((outer, name), {})
+            self.read |= {(outer, name, key) for key in gin_state.bound.get((outer, name), {})}
+        for parameter, value in values.items():
+            setting = f"{_owner(scope, name)}.{parameter}"
+            self.values[setting] = self._text(value)
+            if value is defaults.get(parameter, inspect.Parameter.empty):
+                self.at_default.add(setting)
+
+    def override(self, setting: str, value: Any) -> None:
+        text = self._text(value)
+        known = self.values.get(setting, "")
+        if text != known and not (text.startswith("<") and known.startswith("@") and "/" in known):
+            self.values[setting] = text
+            self.at_default.discard(setting)
+
+    def _text(self, value: Any) -> str:
+        """`value` as gin reads it, with macros and constants spelt out."""
+        if isinstance(value, gin.config.ConfigurableReference):
+            return self._reference_text(value)
+        if isinstance(value, np.generic | np.ndarray):
+            value = value.tolist()
+        if isinstance(value, dict):
+            items = [f"{self._text(key)}: {self._text(item)}" for key, item in value.items()]
+            return _bracket("{", items, "}")
+        if isinstance(value, list):
+            return _bracket("[", [self._text(item) for item in value], "]")
+        if isinstance(value, tuple):
+            return _bracket(
+                "(", [self._text(item) for item in value], ",)" if len(value) == 1 else ")"
+            )
+        if isinstance(value, float) and math.isinf(value):
+            return repr(value).replace("inf", "1e999")
+        if value is None or isinstance(value, str | bytes | int | float):
+            return repr(value)
+        if name := gin_state.name_of(value):
+            self.add("", gin_state.matches(name)[0])
+            return f"@{name}"
+        return f"<{getattr(value, '__qualname__', type(value).__qualname__)}, set from Python>"
+
+    def _reference_text(self, reference: Any) -> str:
+        scope, name = reference.config_key
+        if name == gin_state.MACRO:
+            self.read.add((scope, name, "value"))
+            return self._text(gin_state.bound[scope, name]["value"])
+        if name == gin_state.CONSTANT:
+            text = self._text(gin_state.constants[scope])
+            return f"%{scope}" if text.startswith("<") else text
+        self.add(scope, name)
+        return f"@{_owner(scope, name)}{'()' if reference.evaluate else ''}"
+
+
+def _bracket(opening: str, items: list[str], closing: str) -> str:
+    if any(item.startswith("<") for item in items):
+        return "<set from Python>"
+    return opening + ", ".join(items) + closing
+
+
+def _owner(scope: str, name: str) -> str:
+    return f"{scope}/{gin_state.short_name(name)}".lstrip("/")
+
+
+def _meaning(text: str) -> Any:
+    """So that 1000000 equals 1e6."""
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        return text

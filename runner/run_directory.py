@@ -1,0 +1,139 @@
+"""Where a run keeps its files, and which of them say what the run is."""
+
+import contextlib
+import errno
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from replay import storage
+from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError
+from replay.storage import PathLike, Tree
+from runner.resolved_config import ResolvedConfig
+
+# These cannot alter the iterations already run, so they may differ on resuming.
+_CHANGEABLE = (
+    "Runner.num_iterations",
+    "Runner.save_every_seconds",
+    "Runner.keep_replay",
+    "Runner.keep_weights_every",
+)
+_WEIGHTS_FILE = "weights.{}.safetensors"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.ENOTDIR, errno.EISDIR)
+
+
+class RunDirectory:
+    def __init__(self, root: PathLike) -> None:
+        self.root = Path(root).expanduser()
+        self.run_json = self.root / "run.json"
+        self.config = self.root / "config.gin"
+        self.metrics = self.root / "metrics.jsonl"
+        self.tensorboard = self.root / "tensorboard"
+        self.logs = self.root / "logs"
+        self.checkpoints = self.root / "checkpoints"
+        self.replay = self.root / "replay"
+
+    @classmethod
+    def existing(cls, path: PathLike) -> "RunDirectory":
+        """The run at `path`, which may also be its checkpoints folder."""
+        directory = cls(path)
+        if directory.root.name == "checkpoints" and not directory.run_json.exists():
+            directory = cls(directory.root.parent)
+        if not directory.root.is_dir():
+            raise MissingFileError(f"There is no directory {path}.")
+        if not directory.run_json.exists():
+            inside = sorted(str(found.parent) for found in directory.root.rglob("run.json"))
+            hint = f" Runs inside it: {', '.join(inside[:5])}." if inside else ""
+            raise MissingFileError(f"{path} is not a run: it has no run.json.{hint}")
+        return directory
+
+    def weights(self, iteration: int | str) -> Path:
+        """`iteration` is a number, "init" or "best"."""
+        return self.checkpoints / _WEIGHTS_FILE.format(iteration)
+
+    def weights_by_iteration(self) -> dict[int, Path]:
+        return storage.numbered_files(self.checkpoints, _WEIGHTS_FILE)
+
+    def description(self) -> Tree:
+        try:
+            description: Tree = json.loads(self.run_json.read_bytes())
+            storage.require_known_format(self.run_json, description["format_version"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedFileError(f"{self.run_json} is damaged: {error}.") from None
+        return description
+
+    def require_same_run(self, config: ResolvedConfig) -> None:
+        """Refuses a directory that holds another run, or files that a run would write over."""
+        if not self.run_json.exists():
+            ours = (
+                self.config,
+                self.metrics,
+                self.tensorboard,
+                self.logs,
+                self.checkpoints,
+                self.replay,
+            )
+            if taken := [path.name for path in ours if path.exists()]:
+                raise SettingError(
+                    f"{self.root} has {', '.join(taken)} but no run.json, so it is not a run that "
+                    "Levodopa can resume. Choose another --base_dir."
+                )
+            return
+        changes = config.changes_from(self.description()["settings"])
+        lines = [
+            f"  {name}: was {then}, is now {now}"
+            for name, (then, now) in changes.items()
+            if name not in _CHANGEABLE
+        ]
+        if lines:
+            raise SettingError(
+                "\n".join([f"{self.root} holds a run with other settings:", *lines])
+                + f"\nTo resume it, use --gin_files={self.config}. "
+                "For a new run, choose another --base_dir."
+            )
+
+    def describe(self, description: Tree, config: ResolvedConfig) -> None:
+        whole = {"format_version": storage.FORMAT_VERSION, **description}
+        whole |= {"imports": config.imports, "settings": config.values}
+        storage.write_text(self.run_json, json.dumps(whole, indent=2) + "\n")
+        storage.write_text(self.config, config.text())
+
+
+@contextlib.contextmanager
+def explaining_write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            advice = "What was saved before is whole. Make room, and run the same command to go on."
+        elif error.errno in _NOT_WRITABLE and _is_within(error.filename, path):
+            advice = "Choose a place that you can write to."
+        else:
+            raise
+        raise UserError(f"Cannot write to {path}: {error.strerror}. {advice}") from None
+
+
+def _is_within(name: str | None, path: Path) -> bool:
+    """Tells our own failures from those of a user's code, which keep their traceback."""
+    failed = Path(name or "").resolve()
+    return bool(name) and (
+        path.resolve().is_relative_to(failed) or failed.is_relative_to(path.resolve().parent)
+    )
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path, lock_name: str = ".lock") -> Iterator[None]:
+    """Keeps other processes out of `folder`, and explains a failure to write there."""
+    with explaining_write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(folder / lock_name, blocking=False).acquire()
+        except filelock.Timeout:
+            raise UserError(
+                f"Another process is working in {folder}. Stop it, or choose another directory."
+            ) from None
+        with lock:
+            yield

@@ -1,0 +1,168 @@
+"""One process's share of a run: it resumes, plays iterations, and saves."""
+
+import math
+import time
+
+import numpy as np
+
+from agents import seeds
+from agents.replay_agent import ReplayAgent
+from replay import storage
+from replay.archive import ReplayArchive
+from replay.storage import Tree
+from runner import console, resources
+from runner.checkpoints import Checkpoints
+from runner.envs.factory import EnvFactory
+from runner.metrics import MetricsWriter
+from runner.phase import Phase
+from runner.plan import Plan
+from runner.run_directory import RunDirectory
+from runner.run_status import RunStatus, summary
+from runner.signals import StopSignals
+from runner.stop_rules import EpisodesPastSteps, TrainingSteps
+
+
+class Session:
+    def __init__(
+        self, plan: Plan, directory: RunDirectory, agent: ReplayAgent, envs: EnvFactory
+    ) -> None:
+        self._plan = plan
+        self._directory = directory
+        self._agent = agent
+        self._frames_per_step = envs.frames_per_step
+        self._checkpoints = Checkpoints(directory)
+        self._archive = ReplayArchive(directory.replay, keep=plan.keep_replay, game=envs.name)
+        self._machine = resources.describe_machine()
+
+        cap = plan.max_steps_per_episode
+        self._training = Phase(
+            "train", lambda: envs.vector(plan.num_envs), agent, cap, TrainingSteps
+        )
+        self._evaluation = Phase(
+            "eval",
+            lambda: envs.vector(plan.num_eval_envs or plan.num_envs),
+            agent,
+            cap,
+            EpisodesPastSteps,
+        )
+        self._rows: list[Tree] = []  # The metrics of each finished iteration.
+        self._origin = self._saved_at = time.monotonic()
+
+    def close(self) -> None:
+        self._training.close()
+        self._evaluation.close()
+
+    def resume_or_start(self) -> None:
+        state = self._checkpoints.load_newest(
+            lambda s: self._agent.load_state(s["agent"], self._archive)
+        )
+        if state is None:
+            self._save_weights("init")
+            self._save()
+            return
+
+        self._rows = state["rows"]
+        if len(self._rows) < self._plan.num_iterations:
+            console.say(
+                f"Resuming in iteration {len(self._rows)}, at step {self._agent.training_steps:,}."
+            )
+            if changes := resources.machine_changes(state["machine"], self._machine):
+                console.warn(f"The run may differ from an unbroken one: {'; '.join(changes)}.")
+            self._training.restore(state["training"])
+            self._evaluation.restore(state["evaluation"])
+        self._saved_at = time.monotonic()
+        self._origin = self._saved_at - state["elapsed_seconds"]
+
+    def run(self, signals: StopSignals) -> None:
+        plan, training, evaluation = self._plan, self._training, self._evaluation
+        status = RunStatus(plan, self._rows, training, evaluation)
+        with (
+            MetricsWriter(self._directory, self._rows) as metrics,
+            console.progress(status) as tick,
+        ):
+            signals.defer()
+            for iteration in range(len(self._rows), plan.num_iterations):
+                for phase, budget, seed in self._turns(iteration):
+                    for _ in phase.play(budget, seed):
+                        self._between_rounds(signals)
+                        tick()
+                metrics.append(self._finish(iteration))
+                console.say(summary(self._rows[-1]))
+
+    def _turns(self, iteration: int) -> list[tuple[Phase, int, np.random.SeedSequence]]:
+        plan, budget = self._plan, self._plan.training_steps
+        if plan.num_envs > 1:  # Rounds overshoot a budget. Make up for it, so that no drift builds.
+            budget = (iteration + 1) * budget - (self._rows[-1]["agent_steps"] if self._rows else 0)
+        return [
+            (self._training, budget, seeds.derive(plan.seed, seeds.Stream.TRAINING_ENVS)),
+            (
+                self._evaluation,
+                plan.evaluation_budget,
+                seeds.derive(plan.seed, seeds.Stream.EVALUATION_ENVS, iteration),
+            ),
+        ]
+
+    def _between_rounds(self, signals: StopSignals) -> None:
+        self._archive.keep_up_with(self._agent.replay)
+        if signals.received:
+            self._save()
+            console.say(
+                f"{signals.received.name}: saved at step {self._agent.training_steps:,} in "
+                f"{self._directory.root}. Run the same command to go on."
+            )
+            signals.stop()
+        if time.monotonic() - self._saved_at >= self._plan.save_every_seconds:
+            self._save()
+
+    def _finish(self, iteration: int) -> Tree:
+        agent = self._agent
+        row = {
+            "iteration": iteration,
+            "agent_steps": agent.training_steps,
+            "frames": agent.training_steps * self._frames_per_step,
+            "updates": agent.updates,
+            "elapsed_seconds": time.monotonic() - self._origin,
+            **self._training.take_metrics(),
+            **self._evaluation.take_metrics(),
+            "loss": None,
+            **agent.take_metrics(),
+        }
+        if row["loss"] is not None and not math.isfinite(row["loss"]):
+            console.warn(
+                f"The loss is {row['loss']} in iteration {iteration}: training has diverged."
+            )
+        is_best = self._score(row) > max(map(self._score, self._rows), default=-math.inf)
+        self._rows.append(row)
+
+        # Weights come first: if the save is never committed, the iteration writes them again.
+        self._save_weights(iteration)
+        if is_best:
+            self._save_weights("best")
+        self._save()
+        if iteration % self._plan.keep_weights_every:
+            self._directory.weights(iteration - 1).unlink(missing_ok=True)
+        return row
+
+    def _score(self, row: Tree) -> float:
+        score = row[
+            "eval_average_return" if self._plan.evaluation_budget else "train_average_return"
+        ]
+        return -math.inf if score is None else score
+
+    def _save_weights(self, name: int | str) -> None:
+        position = {"iteration": len(self._rows) - 1, "agent_steps": self._agent.training_steps}
+        storage.save_tree(
+            self._directory.weights(name), {"params": self._agent.learner.weights(), **position}
+        )
+
+    def _save(self) -> None:
+        state = {
+            "agent": self._agent.state(self._archive),
+            "training": self._training.state(),
+            "evaluation": self._evaluation.state(),
+            "rows": self._rows,
+            "elapsed_seconds": time.monotonic() - self._origin,
+            "machine": self._machine,
+        }
+        self._checkpoints.commit(state, self._archive)
+        self._saved_at = time.monotonic()

@@ -1,0 +1,144 @@
+"""When the loop stops, and which episodes count. Their fields are JSON, so they can be saved."""
+
+import abc
+import dataclasses
+import itertools
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+
+class Episodes(NamedTuple):
+    returns: list[float]
+    lengths: list[int]
+
+
+@dataclasses.dataclass
+class Rule(abc.ABC):
+    budget: int
+    steps: int = 0  # Over all environments.
+    returns: list[float] = dataclasses.field(default_factory=list)
+    lengths: list[int] = dataclasses.field(default_factory=list)
+
+    evaluates: ClassVar[bool]
+
+    @property
+    @abc.abstractmethod
+    def finished(self) -> bool: ...
+
+    @property
+    @abc.abstractmethod
+    def spent(self) -> int:
+        """How much of the budget is used."""
+
+    @abc.abstractmethod
+    def record(self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray) -> None: ...
+
+    @abc.abstractmethod
+    def episodes(self) -> Episodes: ...
+
+
+@dataclasses.dataclass
+class TrainingSteps(Rule):
+    """Counts episodes as they finish. With one environment, it lets the last one finish."""
+
+    evaluates = False
+    in_mid_episode: bool = False
+
+    @property
+    def finished(self) -> bool:
+        return self.steps >= self.budget and not self.in_mid_episode
+
+    @property
+    def spent(self) -> int:
+        return self.steps
+
+    def record(self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray) -> None:
+        self.steps += len(ended)
+        self.returns += returns[ended].tolist()
+        self.lengths += lengths[ended].tolist()
+        self.in_mid_episode = len(ended) == 1 and not ended[0]
+
+    def episodes(self) -> Episodes:
+        return Episodes(self.returns, self.lengths)
+
+
+@dataclasses.dataclass
+class _InStartOrder(Rule):
+    """Numbers episodes as they start: taking the first to finish would favour short ones."""
+
+    evaluates = True
+    playing: list[int] = dataclasses.field(default_factory=list)  # Each environment's episode.
+    leading: int = 0  # Episodes 0 … leading-1 have all ended,
+    leading_steps: int = 0  # and took this many steps.
+
+    def record(self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray) -> None:
+        self.playing = self.playing or [self._start() for _ in ended]
+        self.steps += len(ended)
+        for env, episode in enumerate(self.playing):
+            self.returns[episode], self.lengths[episode] = float(returns[env]), int(lengths[env])
+            if ended[env]:
+                self.playing[env] = self._start()
+        first_unfinished = min(self.playing)
+        self.leading_steps += sum(self.lengths[self.leading : first_unfinished])
+        self.leading = first_unfinished
+
+    def _start(self) -> int:
+        self.returns.append(0.0)
+        self.lengths.append(0)
+        return len(self.returns) - 1
+
+    def _first(self, count: int) -> Episodes:
+        return Episodes(self.returns[:count], self.lengths[:count])
+
+    def _steps_in_a_row(self) -> int:
+        """The steps played, had the episodes followed one another."""
+        return self.leading_steps + sum(self.lengths[self.leading : self.leading + 1])
+
+    def _count_ending_by(self, step: int) -> int:
+        return sum(end <= step for end in itertools.accumulate(self.lengths[: self.leading]))
+
+
+class EpisodeCount(_InStartOrder):
+    """The first `budget` episodes."""
+
+    @property
+    def finished(self) -> bool:
+        return self.leading >= self.budget
+
+    @property
+    def spent(self) -> int:
+        return self.leading
+
+    def episodes(self) -> Episodes:
+        return self._first(min(self.budget, self.leading))
+
+
+class EpisodesWithinSteps(_InStartOrder):
+    """The episodes that fit in `budget` steps. If none does, as much of the first as fits."""
+
+    @property
+    def finished(self) -> bool:
+        return self.spent >= self.budget
+
+    @property
+    def spent(self) -> int:
+        return self._steps_in_a_row()
+
+    def episodes(self) -> Episodes:
+        return self._first(self._count_ending_by(self.budget) or 1)
+
+
+class EpisodesPastSteps(_InStartOrder):
+    """The Atari protocol's evaluation: up to the first episode to end at or past `budget` steps."""
+
+    @property
+    def finished(self) -> bool:
+        return self.leading_steps >= self.budget
+
+    @property
+    def spent(self) -> int:
+        return self._steps_in_a_row()
+
+    def episodes(self) -> Episodes:
+        return self._first(min(self._count_ending_by(self.budget - 1) + 1, self.leading))

@@ -1,0 +1,89 @@
+"""Trains an agent. The same command again resumes it.
+
+Example:
+  python -m runner.train --gin_files=configs/rainbow.gin --game=Pong
+"""
+
+import datetime
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import gin
+from absl import flags
+
+from replay.errors import SettingError
+from runner import cli, console, flag_bindings
+from runner.run_experiment import create_runner, load_gin_configs
+
+
+def _flags() -> flags.FlagValues:
+    values = flags.FlagValues()
+    cli.define_gin_flags(values)
+    flags.DEFINE_string(
+        "base_dir", None, "The run's directory. Default: runs/<config>/<game>/seed_<n>.", values
+    )
+    flags.DEFINE_string(
+        "game", None, "An Atari game, or with a CartPole preset any Gymnasium id.", values
+    )
+    flags.DEFINE_integer(
+        "seed", None, "Decides all that is random in the run. Default: 0.", 0, None, values
+    )
+    flags.DEFINE_bool(
+        "debug", False, "Go through every phase in seconds, in a new directory.", values
+    )
+    flags.DEFINE_bool(
+        "dry_run", False, "Print the settings, memory and disk, and write nothing.", values
+    )
+    return values
+
+
+def _train(options: flags.FlagValues) -> None:
+    files = [cli.path(name) for name in options.gin_files]
+    bindings = [cli.unquote(binding) for binding in options.gin_bindings]
+    if not files and not bindings:
+        raise SettingError("Name a gin file, as in --gin_files=configs/rainbow.gin. See --help.")
+    load_gin_configs(files, bindings)
+    if options.debug:  # The user's own bindings still have the last word.
+        load_gin_configs(files, flag_bindings.debug_bindings() + bindings)
+    if options.game is not None:
+        flag_bindings.bind_game(cli.unquote(options.game))
+    if options.seed is not None:
+        gin.bind_parameter("Runner.seed", options.seed)
+
+    base_dir = (
+        cli.path(options.base_dir) if options.base_dir else _default_dir(files, options.debug)
+    )
+    runner = create_runner(base_dir)
+    if options.dry_run:
+        print(runner.preview())
+        return
+    if options.debug and not options.base_dir:
+        console.say(
+            f"Each debug run gets a new directory. To resume this one, add --base_dir={base_dir}"
+        )
+    runner.run_experiment()
+
+
+def _default_dir(files: list[Path], debug: bool) -> Path:
+    if (
+        len(files) == 1
+        and files[0].name == "config.gin"
+        and files[0].with_name("run.json").exists()
+    ):
+        if not debug:
+            return files[0].parent  # A run's own config resumes that run.
+    config = "+".join(file.stem for file in files) or "bindings"
+    parts = [config, flag_bindings.bound_game(), f"seed_{flag_bindings.runner_setting('seed')}"]
+    if debug:
+        parts = ["debug", *parts[:2], f"{parts[2]}_{datetime.datetime.now():%Y%m%d_%H%M%S}"]
+    return Path("runs", *(re.sub(r"[^\w+.-]|^\.", "_", part) for part in parts))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return cli.run(__doc__, _flags(), _train, arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
