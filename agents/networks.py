@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,6 @@ from agents.settings import PositiveCount, configurable
 from replay.errors import SettingError
 
 _SET_BY_AGENT = ("output_shape", "parent", "name")
-_INITIALIZERS = {
-    "xavier_uniform": nn.initializers.xavier_uniform(),
-    "variance_scaling": nn.initializers.variance_scaling(1 / math.sqrt(3), "fan_in", "uniform"),
-}
 
 
 @configurable(fixed=_SET_BY_AGENT)
@@ -24,17 +19,20 @@ class NatureNetwork(nn.Module):
     """Three convolutions and a dense layer. The padding is SAME, as in Dopamine."""
 
     output_shape: tuple[int, ...]
-    initializer: Literal["xavier_uniform", "variance_scaling"] = "xavier_uniform"
     hidden_units: PositiveCount = 512
+
+    @nn.nowrap
+    def initializer(self) -> nn.initializers.Initializer:
+        return nn.initializers.xavier_uniform()
 
     @nn.compact
     def __call__(self, states: jax.Array) -> NetworkOutput:
         if states.ndim < 4:
             raise SettingError(
-                f"NatureNetwork needs images, and observations have shape {states.shape[1:-1]}. "
+                f"{type(self).__name__} needs images, not observations of {states.shape[1:-1]}. "
                 "Bind the agent's network to @MLPNetwork, as dqn_cartpole.gin does."
             )
-        init = _INITIALIZERS[self.initializer]
+        init = self.initializer()
         activations = {}
         x = states.reshape(*states.shape[:3], -1).astype(jnp.float32) / 255
         for index, (channels, size, stride) in enumerate([(32, 8, 4), (64, 4, 2), (64, 3, 1)]):
@@ -43,6 +41,15 @@ class NatureNetwork(nn.Module):
         layer_0 = nn.Dense(self.hidden_units, kernel_init=init, name="dense_0")
         x = activations["dense_0"] = nn.relu(layer_0(x.reshape(len(x), -1)))
         return NetworkOutput(_head(x, self.output_shape, init), x, activations)
+
+
+@configurable(fixed=_SET_BY_AGENT)
+class RainbowNetwork(NatureNetwork):
+    """The same layers, from the smaller initial weights of Dopamine's distributional agents."""
+
+    @nn.nowrap
+    def initializer(self) -> nn.initializers.Initializer:
+        return nn.initializers.variance_scaling(1 / math.sqrt(3), "fan_in", "uniform")
 
 
 @configurable(fixed=_SET_BY_AGENT)
@@ -56,7 +63,7 @@ class MLPNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, states: jax.Array) -> NetworkOutput:
-        init = _INITIALIZERS["xavier_uniform"]
+        init = nn.initializers.xavier_uniform()
         activations = {}
         x = states.astype(jnp.float32)
         if self.input_bounds is not None:

@@ -1,14 +1,17 @@
 """Dopamine's Rainbow: C51 (Bellemare et al. 2017) with n-step returns and prioritized replay."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import linen as nn
 
 from agents.losses import at_actions, project_distribution
+from agents.networks import RainbowNetwork
 from agents.protocols import BoundNetwork, LossOutput, Transitions
 from agents.replay_agent import FROM_ENVIRONMENT, ReplayAgent
 from agents.settings import Number, PositiveCount, Range, configurable
@@ -20,6 +23,7 @@ from replay.errors import SettingError
 class RainbowAgent(ReplayAgent):
     """The network gives each action the logits of a distribution of returns over `support`."""
 
+    network: Callable[..., nn.Module] = RainbowNetwork
     update_horizon: PositiveCount = 3
     replay_scheme: Literal["uniform", "prioritized"] = "prioritized"
     num_atoms: Annotated[int, Range("a whole number, 2 or more", 2)] = 51

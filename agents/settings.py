@@ -37,10 +37,10 @@ def configurable(name: str | None = None, *, fixed: Sequence[str] = ()) -> Calla
 
     def decorate(target: Any) -> Any:
         label = name or target.__name__
-        if inspect.isclass(target):
-            target.__init__ = _checking(label, target.__init__)
-        else:
+        if inspect.isfunction(target):
             target = _checking(label, target)
+        else:
+            target.__init__ = _checking(label, target.__init__)
         return gin.configurable(label, denylist=list(fixed) or None)(target)
 
     return decorate

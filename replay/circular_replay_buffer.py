@@ -187,7 +187,7 @@ class ReplayBuffer:
         # New rows complete the returns before them and break the stacks after them.
         starts = indexed[streams] - self._update_horizon
         stops = np.minimum(rings.counts[streams] + self._stack_size, starts + rings.size)
-        touched = np.concatenate(list(map(rings.slots, streams, starts, stops)))
+        touched = np.concatenate(list(map(rings.slots, streams.tolist(), starts, stops)))
         for start in range(0, len(touched), _CHUNK_ROWS):
             slots = touched[start : start + _CHUNK_ROWS]
             is_new = rings.ages(slots) < (rings.counts - indexed)[slots // rings.size]

@@ -24,6 +24,8 @@ PRIORITIES = "$priorities$"  # One per slot, then the largest ever seen.
 
 _CHUNK_BYTES = 1 << 20  # Small enough to stay in the processor's cache.
 _DEFLATE_MAX_RATIO = 1032
+_BAD_GZIP: tuple[type[Exception], ...] = (EOFError, igzip.BadGzipFile, isal_zlib.error)
+_BAD_CONTENTS = (ValueError, TypeError, AttributeError, SyntaxError, tokenize.TokenError)
 
 
 def column_file(column: str) -> str:
@@ -133,13 +135,11 @@ class Shard:
 
     @contextlib.contextmanager
     def _interpreting(self, name: str) -> Iterator[None]:
-        bad_gzip = (EOFError, igzip.BadGzipFile, isal_zlib.error)
-        bad_contents = (ValueError, TypeError, AttributeError, SyntaxError, tokenize.TokenError)
         try:
             yield
         except UserError:
             raise
-        except (*bad_gzip, *bad_contents) as error:
+        except _BAD_GZIP + _BAD_CONTENTS as error:
             raise DamagedFileError(f"{self.path(name)} is cut off or damaged: {error}.") from None
 
 
@@ -161,7 +161,7 @@ def write(directory: Path, iteration: int, files: dict[str, Any]) -> None:
         Shard(directory, iteration - CHECKPOINT_DURATION).path(name).unlink(missing_ok=True)
 
 
-def _write_value(file: IO[bytes], value: Any) -> None:
+def _write_value(file: igzip.IGzipFile, value: Any) -> None:
     if isinstance(value, CompressedFrames):
         header = {"descr": value.dtype.str, "fortran_order": False, "shape": value.shape}
         np.lib.format.write_array_header_1_0(file, header)

@@ -19,6 +19,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     largest priority seen so far. A row that starts none has priority 0.
     """
 
+    _tree: SumTree
+    _max_priority: float
+
     def __init__(
         self, *args: Any, priority_rule: PriorityRule | None = None, **kwargs: Any
     ) -> None:

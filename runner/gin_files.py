@@ -102,10 +102,10 @@ class _Reader(gin.config.ParserDelegate):
             line = parser._current_token.start[0] if parser else 1
             raise SettingError(f"{place(line)}: {error.message}") from None
         except SyntaxError as error:
-            hint = " Text needs quotes, as in name = 'text'." if "pars" in error.msg else ""
-            raise SettingError(
-                f"{place(error.lineno)}: {error.msg.splitlines()[0]}{hint}"
-            ) from None
+            problem = error.msg.splitlines()[0]
+            if "malformed node" in problem or "parse value" in problem:
+                problem = "Unable to parse value. Text needs quotes, and gin does no arithmetic."
+            raise SettingError(f"{place(error.lineno)}: {problem}") from None
         except tokenize.TokenError as error:
             problem = "a bracket or a quote is never closed."
             raise SettingError(f"{place(error.args[1][0])}: {problem}") from None

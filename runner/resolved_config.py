@@ -95,7 +95,7 @@ class _Resolver:
     def override(self, setting: str, value: Any) -> None:
         text = self._text(value)
         known = self.values.get(setting, "")
-        if text != known and not (text.startswith("<") and known.startswith("@") and "/" in known):
+        if _meaning(text) != _meaning(known) and not (text.startswith("<") and known.startswith("@") and "/" in known):
             self.values[setting] = text
             self.at_default.discard(setting)
 

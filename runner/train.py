@@ -67,13 +67,9 @@ def _train(options: flags.FlagValues) -> None:
 
 
 def _default_dir(files: list[Path], debug: bool) -> Path:
-    if (
-        len(files) == 1
-        and files[0].name == "config.gin"
-        and files[0].with_name("run.json").exists()
-    ):
-        if not debug:
-            return files[0].parent  # A run's own config resumes that run.
+    is_runs_own = [file.name for file in files] == ["config.gin"] and not debug
+    if is_runs_own and files[0].with_name("run.json").exists():
+        return files[0].parent  # A run's own config resumes that run.
     config = "+".join(file.stem for file in files) or "bindings"
     parts = [config, flag_bindings.bound_game(), f"seed_{flag_bindings.runner_setting('seed')}"]
     if debug:

@@ -24,7 +24,7 @@ def write(folder: Path, rows: list[Tree]) -> None:
 
 
 def _statistics(row: Tree) -> Tree:
-    statistics = {}
+    statistics: Tree = {}
     for phase in ("train", "eval"):
         if phase == "train" or row["eval_steps_per_second"] is not None:
             average = row[f"{phase}_average_return"]

@@ -65,7 +65,7 @@ class SerialVectorEnv:
             env.close()
 
 
-def _step(env: Any, action: Any) -> tuple[Any, float, bool, Info]:
+def _step(env: Any, action: Any) -> tuple[Any, Any, bool, Info]:
     if not isinstance(env, gymnasium.Env):
         observation, reward, done, info = env.step(action)
         return observation, reward, done, info

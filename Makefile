@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO_DIR ?= runs/demo
+
+.PHONY: install demo test test-slow
+
+install: $(VENV)/installed
+
+# Compat mode puts this folder on sys.path, so that a run's own replay/ cannot hide the package.
+$(VENV)/installed: setup.py pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt \
+		--editable '.[dev]' --config-settings editable_mode=compat
+	touch $@
+
+demo: install
+	$(BIN)/python -m runner.train --gin_files=configs/demo.gin --base_dir='$(DEMO_DIR)'
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4
+
+test-slow: install
+	$(BIN)/pytest -m slow -rs

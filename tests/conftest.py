@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import gin
+import pytest
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(autouse=True)
+def clean_gin_and_directory(tmp_path, monkeypatch):
+    gin.clear_config()
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def dopamine_files():
+    """Real files of other people's runs. Each test that uses them has a twin that does not."""
+    folder = SHARED_DATA / "dopamine-files"
+    if not folder.is_dir():
+        pytest.skip("the real Dopamine files are not here")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def dopamine_python():
+    if not (python := os.environ.get("DOPAMINE_PYTHON")):
+        pytest.skip("set DOPAMINE_PYTHON to an interpreter that has dopamine-rl 4.1.2")
+    return python

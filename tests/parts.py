@@ -1,0 +1,58 @@
+"""A user's module: small parts that gin files in the tests import."""
+
+import os
+import signal
+
+import gin
+import gymnasium
+import numpy as np
+from flax import linen as nn
+
+from agents import NetworkOutput
+
+
+@gin.configurable
+class SmallNetwork(nn.Module):
+    """Sees every fourth pixel, so that tests on real Atari take seconds."""
+
+    output_shape: tuple
+
+    @nn.compact
+    def __call__(self, states):
+        pixels = states[:, ::4, ::4].reshape(len(states), -1) / 255
+        features = nn.relu(nn.Dense(16, name="hidden")(pixels))
+        outputs = nn.Dense(int(np.prod(self.output_shape)), name="head")(features)
+        return NetworkOutput(
+            outputs.reshape(-1, *self.output_shape), features, {"hidden": features}
+        )
+
+
+class Signaller(gymnasium.Wrapper):
+    """Sends this process a signal when all such environments have taken `countdown` steps."""
+
+    countdown = None
+    number = signal.SIGTERM
+
+    def step(self, action):
+        if Signaller.countdown is not None:
+            Signaller.countdown -= 1
+            if Signaller.countdown == 0:
+                Signaller.countdown = None
+                os.kill(os.getpid(), Signaller.number)
+        return super().step(action)
+
+
+@gin.configurable
+def signalling_cartpole(noisy=False):
+    env = Signaller(gymnasium.make("CartPole-v1"))
+    if not noisy:
+        return env
+    unseeded = np.random.default_rng()
+    return gymnasium.wrappers.TransformObservation(
+        env, lambda x: x + unseeded.random(4, np.float32), env.observation_space
+    )
+
+
+@gin.configurable
+def broken_environment():
+    raise ZeroDivisionError("a fault in the user's own code")

@@ -1,0 +1,111 @@
+import json
+import shutil
+from pathlib import Path
+
+import gin
+import imageio_ffmpeg
+import numpy as np
+import pytest
+import safetensors.numpy
+from PIL import Image
+
+from runner import evaluate, train
+from runner.envs.atari_lib import create_atari_environment
+from runner.envs.factory import EnvFactory
+from runner.run_experiment import load_agent
+from tests.helpers import flip_a_bit, snapshot, train_cartpole, training_flags
+
+
+@pytest.fixture(scope="module")
+def weights_only(tmp_path_factory):
+    run = train_cartpole(tmp_path_factory.mktemp("evaluate") / "run", agent="rainbow")
+    shutil.rmtree(run / "replay")
+    for path in run.glob("checkpoints/state.*"):
+        path.unlink()
+    return run
+
+
+def scores(run, capsys, *flags):
+    assert evaluate.main([f"--checkpoint_dir={run}", "--json", *flags]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_it_needs_no_replay_changes_nothing_and_repeats_for_a_seed(weights_only, capsys):
+    before = snapshot(weights_only)
+    result = scores(weights_only, capsys, "--episodes=5", "--num_envs=3")
+    assert (result["iteration"], len(result["returns"])) == (2, 5)
+    assert result["mean"] == pytest.approx(np.mean(result["returns"]))
+    assert scores(weights_only, capsys, "--episodes=5", "--num_envs=3") == result
+    assert (
+        scores(weights_only, capsys, "--episodes=5", "--num_envs=3", "--seed=1")["returns"]
+        != result["returns"]
+    )
+    assert sum(scores(weights_only, capsys, "--steps=300", "--iteration=best")["lengths"]) <= 300
+    assert snapshot(weights_only) == before
+
+
+def test_load_agent_takes_the_chosen_weights_and_leaves_gin_alone(weights_only):
+    gin.bind_parameter("RainbowAgent.gamma", 0.25)
+    agent = load_agent(weights_only, 1)
+    saved = safetensors.numpy.load_file(weights_only / "checkpoints/weights.1.safetensors")
+    np.testing.assert_array_equal(
+        agent.learner.weights()["head"]["kernel"], saved["params/head/kernel"]
+    )
+    assert (agent.eval_mode, agent.gamma, agent.num_atoms) == (True, 0.99, 201)
+    assert gin.get_bindings("RainbowAgent") == {"gamma": 0.25}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--iteration=7"], "no weights for iteration 7. It has init, best, 0, 1, 2."),
+        (["--iteration=0"], "weights.0.safetensors is damaged"),
+        (["--episodes=1", "--steps=1"], "not both"),
+        (["--game=Acrobot-v1"], "Acrobot-v1 has 3 actions"),
+        (["--video=play.avi"], ".mp4 or .gif"),
+        (["--checkpoint_dir=."], "Runs inside it: run"),
+        (["--checkpoint_dir=absent"], "no directory absent"),
+    ],
+)
+def test_mistakes(weights_only, flags, message, capsys):
+    shutil.copytree(weights_only, "run")
+    flip_a_bit(Path("run/checkpoints/weights.0.safetensors"))
+    assert evaluate.main(["--checkpoint_dir=run", *flags]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_gif_of_cartpole(weights_only, capsys, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    result = scores(weights_only, capsys, "--episodes=2", "--video=videos/my play.gif")
+    with Image.open("videos/my play.gif") as gif:
+        assert 1 < gif.n_frames <= result["lengths"][0] + 1
+
+
+def test_an_mp4_of_atari_before_any_iteration_has_finished(capsys):
+    bindings = [
+        "import tests.parts",
+        "DQNAgent.network = @SmallNetwork",
+        "Runner.num_iterations = 0",
+    ]
+    assert (
+        train.main(
+            training_flags("dqn.gin", "run", [*bindings, "Runner.max_steps_per_episode = 60"])
+        )
+        == 0
+    )
+    assert scores("run", capsys, "--episodes=2", "--num_envs=2", "--video=-play.mp4")[
+        "lengths"
+    ] == [60, 60]
+    assert imageio_ffmpeg.count_frames_and_secs(Path("-play.mp4").resolve())[0] == 61
+
+
+def test_the_film_shows_the_game_that_was_played():
+    factory = EnvFactory(lambda: create_atari_environment("Breakout", max_start_noops=9))
+    env, actions = factory.vector(1), np.random.default_rng(0).integers(4, size=120)
+    env.reset()
+    played = [env.step([action])[0][0][..., 0] for action in actions][-1]
+    *_, screen = factory.screens(env.histories[0].seed, actions)
+    assert screen.shape == (210, 160, 3)
+    # The paddle is the only thing inside the walls on these rows.
+    paddle = np.flatnonzero(screen[190, 10:150, 0]).mean() + 10
+    assert (np.flatnonzero(played[76, 6:78]).mean() + 6) * 160 / 84 == pytest.approx(paddle, abs=2)
