@@ -16,6 +16,7 @@ $(VENV)/installed: setup.py pyproject.toml constraints.txt
 
 demo: install
 	$(BIN)/python -m runner.train --gin_files=configs/demo.gin --base_dir='$(DEMO_DIR)'
+	$(BIN)/python -m runner.coherence --checkpoint_dir='$(DEMO_DIR)'
 
 test: install
 	$(BIN)/ruff check .

@@ -28,6 +28,15 @@ setup(
     extras_require={
         "cuda": ["jax[cuda12]"],
         "video": VIDEO,
-        "dev": [*VIDEO, "import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "tensorboard"],
+        "dev": [
+            *VIDEO,
+            "import-linter",
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "scipy",
+            "tensorboard",
+        ],
     },
 )

@@ -36,7 +36,7 @@ class Learner:
         example_states: np.ndarray,
         seed: np.random.SeedSequence,
     ) -> None:
-        self._network = network
+        self.network = network
         self._loss = loss
         self._optimizer = optimizer
         self._update = xla.jit(self._updated, donate_argnums=0)
@@ -45,7 +45,7 @@ class Learner:
         )
 
     def apply(self, params: Any, states: jax.Array) -> NetworkOutput:
-        output: Any = self._network.apply({"params": params}, states)
+        output: Any = self.network.apply({"params": params}, states)
         return output
 
     def update(self, batch: Transitions, weights: np.ndarray) -> UpdateResult:
@@ -72,7 +72,7 @@ class Learner:
 
     def _initial_state(self, key: jax.Array, states: jax.Array) -> LearnerState:
         key, init_key = jax.random.split(key)
-        params = self._network.init(init_key, states)["params"]
+        params = self.network.init(init_key, states)["params"]
         return LearnerState(
             params, jax.tree.map(jnp.copy, params), self._optimizer.init(params), key
         )

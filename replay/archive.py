@@ -69,14 +69,12 @@ class ReplayArchive:
             slots = rings.slots(stream, start, rings.counts[stream])
             stretches.append(segments.Stretch(start, {n: c[slots] for n, c in columns.items()}))
         observations = buffer._store["observation"]
-        segment = segments.Segment(
-            stretches, observations.shape[1:], observations.dtype, self._game
-        )
+        layout = segments.Layout(observations.shape[1:], observations.dtype, self._game)
 
         # A new name every time: any file here may belong to a save that is still needed.
         existing = storage.numbered_files(self._directory, segments.FILE_NAME)
         name = segments.FILE_NAME.format(max(existing, default=-1) + 1)
-        checksum = segments.write(self._directory / name, segment)
+        checksum = segments.write(self._directory / name, segments.Segment(stretches, layout))
         self._live.append({"name": name, "checksum": checksum, "stops": rings.counts.tolist()})
         self._written = rings.counts.copy()
         if self._keep:

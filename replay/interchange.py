@@ -24,7 +24,7 @@ PRIORITIES = "$priorities$"  # One per slot, then the largest ever seen.
 
 _CHUNK_BYTES = 1 << 20  # Small enough to stay in the processor's cache.
 _DEFLATE_MAX_RATIO = 1032
-_BAD_GZIP: tuple[type[Exception], ...] = (EOFError, igzip.BadGzipFile, isal_zlib.error)
+_BAD_GZIP: tuple[Any, ...] = (EOFError, igzip.BadGzipFile, isal_zlib.error)
 _BAD_CONTENTS = (ValueError, TypeError, AttributeError, SyntaxError, tokenize.TokenError)
 
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from replay import frames, storage
+from replay.errors import SettingError
 
 FILE_NAME = "segment.{}.safetensors"
 
@@ -29,12 +31,28 @@ class Stretch:
         return Stretch(self.start + skip, {name: c[skip:] for name, c in self.columns.items()})
 
 
-@dataclasses.dataclass(frozen=True)
-class Segment:
-    stretches: list[Stretch]  # One per stream.
+class Layout(NamedTuple):
     observation_shape: tuple[int, ...]
     observation_dtype: np.dtype
-    game: str | None
+    game: str | None = None
+
+    def require(self, expected: "Layout", source: Path) -> None:
+        """Axes of length 1 do not count: Dopamine keeps a vector as a column."""
+        shape, dtype, _ = expected
+        if _squeezed(shape) != _squeezed(self.observation_shape) or dtype != self.observation_dtype:
+            raise SettingError(
+                f"{source} holds observations of shape {self.observation_shape} and type "
+                f"{self.observation_dtype}, not {shape} and {dtype}. Is it another environment's?"
+            )
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
+class Segment(NamedTuple):
+    stretches: list[Stretch]  # One per stream.
+    layout: Layout
 
 
 def join_columns(stretches: list[Stretch]) -> dict[str, np.ndarray]:
@@ -52,9 +70,9 @@ def write(path: Path, segment: Segment) -> str:
         "columns": columns,
         "starts": [stretch.start for stretch in segment.stretches],
         "lengths": [len(stretch) for stretch in segment.stretches],
-        "observation_shape": list(segment.observation_shape),
-        "observation_dtype": segment.observation_dtype.name,
-        "game": segment.game,
+        "observation_shape": list(segment.layout.observation_shape),
+        "observation_dtype": segment.layout.observation_dtype.name,
+        "game": segment.layout.game,
     }
     return storage.save_tree(path, tree)
 
@@ -68,4 +86,4 @@ def read(path: Path, expected_checksum: str | None = None) -> Segment:
         for start, length, end in zip(tree["starts"], tree["lengths"], ends, strict=True)
     ]
     shape, dtype = tuple(tree["observation_shape"]), np.dtype(tree["observation_dtype"])
-    return Segment(stretches, shape, dtype, tree["game"])
+    return Segment(stretches, Layout(shape, dtype, tree["game"]))

@@ -15,11 +15,28 @@ from runner import console
 COMMANDS = ("train", "evaluate", "coherence")
 
 
-def define_gin_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_multi_string("gin_files", [], "A gin file. Repeat it for several.", values)
-    flags.DEFINE_multi_string(
-        "gin_bindings", [], "A binding such as Runner.num_envs=8. Repeat it for several.", values
-    )
+class Flags(flags.FlagValues):
+    """One command's flags. absl's global set would clash when two commands are imported."""
+
+    def text(self, name: str, description: str, default: str | None = None) -> None:
+        flags.DEFINE_string(name, default, description, self)
+
+    def count(
+        self, name: str, description: str, default: int | None = None, least: int = 1
+    ) -> None:
+        flags.DEFINE_integer(name, default, description, least, None, self)
+
+    def switch(self, name: str, description: str) -> None:
+        flags.DEFINE_bool(name, False, description, self)
+
+    def gin(self) -> None:
+        flags.DEFINE_multi_string("gin_files", [], "A gin file. Repeat it for more.", self)
+        example = "A binding, such as Runner.num_envs=8. Repeat it for more."
+        flags.DEFINE_multi_string("gin_bindings", [], example, self)
+
+
+def gin_inputs(options: flags.FlagValues) -> tuple[list[Path], list[str]]:
+    return list(map(path, options.gin_files)), list(map(unquote, options.gin_bindings))
 
 
 def unquote(text: str) -> str:

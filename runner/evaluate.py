@@ -27,24 +27,16 @@ _DEFAULT_EPISODES = 10
 
 
 def _flags() -> flags.FlagValues:
-    values = flags.FlagValues()
-    flags.DEFINE_string("checkpoint_dir", None, "The run's directory.", values)
-    flags.DEFINE_string(
-        "iteration", "latest", "Whose weights: latest, best, init or a number.", values
-    )
-    flags.DEFINE_integer(
-        "episodes", None, f"How many to play. Default: {_DEFAULT_EPISODES}.", 1, None, values
-    )
-    flags.DEFINE_integer(
-        "steps", None, "Instead, play the episodes that fit in so many steps.", 1, None, values
-    )
-    flags.DEFINE_integer("num_envs", 1, "How many environments play at once.", 1, None, values)
-    flags.DEFINE_integer("seed", 0, "Decides the games and the random actions.", 0, None, values)
-    flags.DEFINE_string(
-        "game", None, "Another game with the same observations and actions.", values
-    )
-    flags.DEFINE_string("video", None, "An .mp4 or .gif file for the first episode.", values)
-    flags.DEFINE_bool("json", False, "Print the result as JSON.", values)
+    values = cli.Flags()
+    values.text("checkpoint_dir", "The run's directory.")
+    values.text("iteration", "Whose weights: latest, best, init or a number.", default="latest")
+    values.count("episodes", f"How many to play. Default: {_DEFAULT_EPISODES}.")
+    values.count("steps", "Instead, play the episodes that fit in so many steps.")
+    values.count("num_envs", "How many environments play at once.", default=1)
+    values.count("seed", "Decides the games and the random actions.", default=0, least=0)
+    values.text("game", "Another game with the same observations and actions.")
+    values.text("video", "An .mp4 or .gif file for the first episode.")
+    values.switch("json", "Print the result as JSON.")
     return values
 
 

@@ -19,6 +19,9 @@ from runner import gin_state
 # Found by path, since a user's own `configs` package may come first on sys.path.
 PACKAGED_CONFIGS = Path(__file__).resolve().parent.parent / "configs"
 
+# Gin knows a name once its module is imported. These define all of ours.
+_ALWAYS_IMPORTED = ("runner.run_experiment", "runner.envs.gym_lib")
+
 
 def load(
     gin_files: Iterable[PathLike],
@@ -31,6 +34,8 @@ def load(
     An `import` looks beside its gin file, or in `module_folders` if they are given, and then
     in the working directory.
     """
+    for module in _ALWAYS_IMPORTED:
+        importlib.import_module(module)
     gin.clear_config()
     gin_state.imports.clear()
     gin.enter_interactive_mode()  # A notebook cell may define a configurable a second time.

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import inspect
+import itertools
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -18,16 +19,17 @@ class ResolvedConfig:
     values: dict[str, str]  # "Runner.num_envs" -> "8". "<…>" where gin cannot write the value.
     at_default: set[str]
     imports: dict[str, str | None]
-    without_effect: list[str]  # Bound, but read by nothing that was built.
+    without_effect: dict[str, str]  # Bound, but given to nothing that was built.
 
     def text(self) -> str:
-        lines, previous = [f"import {module}" for module in self.imports], None
-        for name, value in self.values.items():
-            if (owner := name.rsplit(".", 1)[0]) != previous:
-                lines.append("")
-                previous = owner
-            lines.append(f"{'# ' if value.startswith('<') else ''}{name} = {value}")
-        return "\n".join(lines).strip() + "\n"
+        groups = itertools.groupby(self.values.items(), lambda item: item[0].rsplit(".", 1)[0])
+        blocks = [[f"import {module}" for module in self.imports]]
+        blocks += [[_line(*setting) for setting in group] for _, group in groups]
+        if self.without_effect:  # Kept, because a user's code can still query them.
+            blocks.append(
+                ["# Without effect:", *itertools.starmap(_line, self.without_effect.items())]
+            )
+        return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
     def changes_from(self, earlier: Mapping[str, str]) -> dict[str, tuple[str, str]]:
         """Name -> (then, now). A setting that a later release added counts only if it is used."""
@@ -55,12 +57,15 @@ def resolve(overrides: Mapping[str, Any]) -> ResolvedConfig:
     for name, value in overrides.items():
         resolver.override(name, value)
 
-    without_effect = [
-        scope if name == gin_state.MACRO else f"{_owner(scope, name)}.{parameter}"
+    without_effect = {
+        scope
+        if name == gin_state.MACRO
+        else f"{_owner(scope, name)}.{parameter}": _Resolver().text(value)
         for (scope, name), parameters in gin_state.bound.items()
-        for parameter in parameters
+        for parameter, value in parameters.items()
         if (scope, name, parameter) not in resolver.read
-    ]
+    }
+    without_effect = {name: text for name, text in without_effect.items() if name not in overrides}
     values = dict(sorted(resolver.values.items(), key=lambda item: item[0].lower().rsplit(".", 1)))
     return ResolvedConfig(values, resolver.at_default, dict(gin_state.imports), without_effect)
 
@@ -88,31 +93,33 @@ class _Resolver:
             self.read |= {(outer, name, key) for key in gin_state.bound.get((outer, name), {})}
         for parameter, value in values.items():
             setting = f"{_owner(scope, name)}.{parameter}"
-            self.values[setting] = self._text(value)
+            self.values[setting] = self.text(value)
             if value is defaults.get(parameter, inspect.Parameter.empty):
                 self.at_default.add(setting)
 
     def override(self, setting: str, value: Any) -> None:
-        text = self._text(value)
+        text = self.text(value)
         known = self.values.get(setting, "")
-        if _meaning(text) != _meaning(known) and not (text.startswith("<") and known.startswith("@") and "/" in known):
+        if _meaning(text) != _meaning(known) and not (
+            text.startswith("<") and known.startswith("@") and "/" in known
+        ):
             self.values[setting] = text
             self.at_default.discard(setting)
 
-    def _text(self, value: Any) -> str:
+    def text(self, value: Any) -> str:
         """`value` as gin reads it, with macros and constants spelt out."""
         if isinstance(value, gin.config.ConfigurableReference):
             return self._reference_text(value)
         if isinstance(value, np.generic | np.ndarray):
             value = value.tolist()
         if isinstance(value, dict):
-            items = [f"{self._text(key)}: {self._text(item)}" for key, item in value.items()]
+            items = [f"{self.text(key)}: {self.text(item)}" for key, item in value.items()]
             return _bracket("{", items, "}")
         if isinstance(value, list):
-            return _bracket("[", [self._text(item) for item in value], "]")
+            return _bracket("[", [self.text(item) for item in value], "]")
         if isinstance(value, tuple):
             return _bracket(
-                "(", [self._text(item) for item in value], ",)" if len(value) == 1 else ")"
+                "(", [self.text(item) for item in value], ",)" if len(value) == 1 else ")"
             )
         if isinstance(value, float) and math.isinf(value):
             return repr(value).replace("inf", "1e999")
@@ -127,12 +134,16 @@ class _Resolver:
         scope, name = reference.config_key
         if name == gin_state.MACRO:
             self.read.add((scope, name, "value"))
-            return self._text(gin_state.bound[scope, name]["value"])
+            return self.text(gin_state.bound[scope, name]["value"])
         if name == gin_state.CONSTANT:
-            text = self._text(gin_state.constants[scope])
+            text = self.text(gin_state.constants[scope])
             return f"%{scope}" if text.startswith("<") else text
         self.add(scope, name)
         return f"@{_owner(scope, name)}{'()' if reference.evaluate else ''}"
+
+
+def _line(name: str, value: str) -> str:
+    return f"{'# ' if value.startswith('<') else ''}{name} = {value}"
 
 
 def _bracket(opening: str, items: list[str], closing: str) -> str:

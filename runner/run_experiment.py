@@ -11,7 +11,6 @@ from agents.settings import configurable
 from replay.storage import PathLike, Tree
 from runner import console, gin_files, resolved_config, resources
 from runner.agent_factory import create_agent, load_agent
-from runner.envs import gym_lib  # noqa: F401  Gin files refer to it.
 from runner.envs.factory import EnvFactory
 from runner.plan import Plan, Schedule
 from runner.run_directory import RunDirectory, writing_to

@@ -19,29 +19,18 @@ from runner.run_experiment import create_runner, load_gin_configs
 
 
 def _flags() -> flags.FlagValues:
-    values = flags.FlagValues()
-    cli.define_gin_flags(values)
-    flags.DEFINE_string(
-        "base_dir", None, "The run's directory. Default: runs/<config>/<game>/seed_<n>.", values
-    )
-    flags.DEFINE_string(
-        "game", None, "An Atari game, or with a CartPole preset any Gymnasium id.", values
-    )
-    flags.DEFINE_integer(
-        "seed", None, "Decides all that is random in the run. Default: 0.", 0, None, values
-    )
-    flags.DEFINE_bool(
-        "debug", False, "Go through every phase in seconds, in a new directory.", values
-    )
-    flags.DEFINE_bool(
-        "dry_run", False, "Print the settings, memory and disk, and write nothing.", values
-    )
+    values = cli.Flags()
+    values.gin()
+    values.text("base_dir", "The run's directory. Default: runs/<config>/<game>/seed_<n>.")
+    values.text("game", "An Atari game, or with a CartPole preset any Gymnasium id.")
+    values.count("seed", "Decides all that is random in the run. Default: 0.", least=0)
+    values.switch("debug", "Go through every phase in seconds, in a new directory.")
+    values.switch("dry_run", "Print the settings, memory and disk, and write nothing.")
     return values
 
 
 def _train(options: flags.FlagValues) -> None:
-    files = [cli.path(name) for name in options.gin_files]
-    bindings = [cli.unquote(binding) for binding in options.gin_bindings]
+    files, bindings = cli.gin_inputs(options)
     if not files and not bindings:
         raise SettingError("Name a gin file, as in --gin_files=configs/rainbow.gin. See --help.")
     load_gin_configs(files, bindings)

@@ -4,6 +4,8 @@ from pathlib import Path
 import gin
 import pytest
 
+pytest.register_assert_rewrite("tests.helpers", "tests.replay.model")
+
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 

@@ -42,5 +42,7 @@ def create_gym_environment(
 @configurable()
 def classic_control_bounds() -> Bounds | None:
     """For `MLPNetwork.input_bounds`: those of the configured environment, if it has any."""
+    if gin.get_bindings("Runner").get("create_environment_fn") is not create_gym_environment:
+        return None
     name = gin.get_bindings(create_gym_environment).get("environment_name")
     return INPUT_BOUNDS.get(str(name).split("-")[0])

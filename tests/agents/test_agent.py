@@ -93,7 +93,9 @@ def test_the_target_network_stands_still_between_copies():
 def test_it_acts_on_the_stacks_that_it_stores_and_clips_rewards(monkeypatch):
     agent = DQNAgent(**SMALL, stack_size=3, epsilon_fn=lambda *_: 0.0)
     seen = []
-    monkeypatch.setattr(agent._training_actor, "_greedy_actions", lambda s: seen.append(s[0].copy()) or 1)
+    monkeypatch.setattr(
+        agent._training_actor, "_greedy_actions", lambda s: seen.append(s[0].copy()) or 1
+    )
     play(agent, 20)
     batch = stored(agent)
     np.testing.assert_array_equal(batch.state, seen)

@@ -145,8 +145,10 @@ def test_a_dry_run_prints_the_config_and_writes_nothing(preset, capsys):
 def test_a_binding_without_effect_is_reported(capsys):
     bindings = ["RainbowAgent.gamma = 0.5", "UNUSED = 1", "nowhere/DQNAgent.gamma = 0.1"]
     assert train.main([*cartpole_flags("run", *bindings), "--dry_run"]) == 0
-    reported = [line.split()[1] for line in capsys.readouterr().err.splitlines()]
+    output, warnings = capsys.readouterr()
+    reported = [line.split()[1] for line in warnings.splitlines()]
     assert reported == ["RainbowAgent.gamma", "UNUSED", "nowhere/DQNAgent.gamma"]
+    assert "# Without effect:\nRainbowAgent.gamma = 0.5\nUNUSED = 1\n" in output
 
 
 def test_the_saved_config_keeps_macros_constants_scopes_and_arguments():

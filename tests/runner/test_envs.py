@@ -14,7 +14,6 @@ from runner.envs.factory import EnvFactory
 from runner.envs.resumable import ResumableEnv
 from runner.envs.vector import episode_ends
 
-
 # To resize by area is to make each pixel the mean of the area that it covers.
 ROWS, COLUMNS = (np.eye(n).repeat(84, axis=0).reshape(84, n, n).mean(axis=1) for n in (210, 160))
 

@@ -51,7 +51,7 @@ def test_load_agent_takes_the_chosen_weights_and_leaves_gin_alone(weights_only):
     np.testing.assert_array_equal(
         agent.learner.weights()["head"]["kernel"], saved["params/head/kernel"]
     )
-    assert (agent.eval_mode, agent.gamma, agent.num_atoms) == (True, 0.99, 201)
+    assert (agent.eval_mode, agent.gamma, agent.vmax) == (True, 0.99, 100)
     assert gin.get_bindings("RainbowAgent") == {"gamma": 0.25}
 
 

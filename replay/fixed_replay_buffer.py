@@ -1,0 +1,188 @@
+"""Read-only replay over a run's `replay/` or a folder of Dopamine shards."""
+
+import concurrent.futures
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from replay import segments, shards, transitions
+from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError
+from replay.frames import CompressedFrames
+from replay.segments import Stretch
+from replay.storage import PathLike
+from replay.transitions import ABSENT, FINAL, PADDING, STEP, TERMINAL
+
+_CHUNK_ROWS = 65_536
+
+
+class Episode(NamedTuple):
+    observations: np.ndarray  # [T, *observation_shape], and one more if it was truncated.
+    actions: np.ndarray  # [T]
+    rewards: np.ndarray  # [T]
+    terminal: bool
+    cut: bool  # Its beginning or its end lies beyond the rows that are loaded.
+
+
+class FixedReplayBuffer:
+    """Holds a few shards at a time, with their frames compressed.
+
+    `replay_suffix` names one shard, and None means any. Of a Dopamine shard only the first
+    `replay_capacity` rows are unpacked. It starts with `num_buffers` shards loaded.
+    """
+
+    def __init__(
+        self,
+        data_dir: PathLike,
+        replay_suffix: int | str | None,
+        observation_shape: tuple[int, ...],
+        stack_size: int,
+        replay_capacity: int,
+        batch_size: int,
+        update_horizon: int = 1,
+        gamma: float = 0.99,
+        observation_dtype: npt.DTypeLike = np.uint8,
+        seed: int | np.random.SeedSequence | None = 0,
+        *,
+        num_buffers: int = 1,
+    ) -> None:
+        self._directory = Path(data_dir)
+        self._shards = shards.find_shards(self._directory)
+        if replay_suffix is not None:
+            named = {n: shard for n, shard in self._shards.items() if str(n) == str(replay_suffix)}
+            if not named:
+                present = ", ".join(map(str, self._shards))
+                raise MissingFileError(
+                    f"{data_dir} has no shard {replay_suffix}. It has {present}."
+                )
+            self._shards = named
+        self.replay_capacity = replay_capacity
+        self.batch_size = batch_size
+        self._observation_shape = tuple(observation_shape)
+        self._observation_dtype = np.dtype(observation_dtype)
+        self._stack_size = stack_size
+        self._gamma = gamma
+        self._window = transitions.window_offsets(stack_size, update_horizon)
+        self._rng = np.random.default_rng(seed)
+        self._loaded: dict[int, list[Stretch]] = {}
+        self.reload_buffer(num_buffers)
+
+    @property
+    def loaded_suffixes(self) -> list[int]:
+        return list(self._loaded)
+
+    def reload_buffer(self, num_buffers: int) -> None:
+        """Draws so many shards, or all. One that cannot be read is named, and another is drawn."""
+        if num_buffers < 1:
+            raise SettingError(f"num_buffers is {num_buffers}, and must be 1 or more.")
+        waiting = self._rng.permutation(list(self._shards)).tolist()
+        loaded: dict[int, list[Stretch]] = {}
+        failures: dict[int, UserError] = {}
+        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+            while waiting and (wanted := num_buffers - len(loaded)):
+                reads = {suffix: pool.submit(self._read, suffix) for suffix in waiting[:wanted]}
+                del waiting[:wanted]
+                for suffix, read in reads.items():
+                    try:
+                        loaded[suffix] = read.result()
+                    except (DamagedFileError, MissingFileError) as error:
+                        failures[suffix] = error
+        if not loaded:
+            raise failures[min(failures)]
+        for suffix, failure in failures.items():
+            warnings.warn(f"Shard {suffix} is left out: {failure.message}", stacklevel=2)
+            del self._shards[suffix]
+        self._lay_out(dict(sorted(loaded.items())))
+
+    def count_transitions(self) -> int:
+        return len(self.valid_indices)
+
+    def sample_transition_batch(
+        self, batch_size: int | None = None, indices: npt.ArrayLike | None = None
+    ) -> Any:
+        """As `ReplayBuffer`'s. Explicit `indices` must be among `valid_indices`."""
+        if indices is not None:
+            rows = np.asarray(indices, np.int64)
+            if not np.isin(rows, self.valid_indices).all():
+                raise ValueError("Only the indices in valid_indices start a transition.")
+        elif self.count_transitions():
+            rows = self._rng.choice(self.valid_indices, batch_size or self.batch_size)
+        else:
+            raise RuntimeError(f"The rows loaded from {self._directory} make no valid transition.")
+        return transitions.gather(self._store, self._windows(rows), self._stack_size, self._gamma)
+
+    def episodes(self) -> Iterator[Episode]:
+        """The loaded episodes, each environment's in the order they were played."""
+        kinds = self._kinds
+        is_played = (kinds != ABSENT) & (kinds != PADDING)
+        goes_on = (kinds[:-1] == STEP) & is_played[1:]
+        firsts = np.flatnonzero(is_played[1:] & ~goes_on) + 1
+        lasts = np.flatnonzero(is_played[:-1] & ~goes_on)
+        for first, last in zip(firsts, lasts, strict=True):
+            steps = slice(first, last + (kinds[last] != FINAL))
+            lacks_beginning = kinds[first - 1] == ABSENT and first not in self._beginnings
+            if steps.stop > steps.start:
+                yield Episode(
+                    self._store["observation"][first : last + 1],
+                    self._store["action"][steps].copy(),
+                    self._store["reward"][steps].copy(),
+                    terminal=bool(kinds[last] == TERMINAL),
+                    cut=bool(lacks_beginning or kinds[last] == STEP),
+                )
+
+    def _read(self, suffix: int) -> list[Stretch]:
+        if suffix in self._loaded:
+            return self._loaded[suffix]
+        expected = segments.Layout(self._observation_shape, self._observation_dtype)
+        return self._shards[suffix].read(expected, self.replay_capacity, self._stack_size)
+
+    def _lay_out(self, loaded: dict[int, list[Stretch]]) -> None:
+        """Puts all rows in one table, with an absent row wherever time does not run on."""
+        if any(isinstance(self._shards[suffix], shards.OwnShard) for suffix in loaded):
+            chains = [
+                chain for stream in zip(*loaded.values(), strict=True) for chain in _chains(stream)
+            ]
+        else:
+            chains = [[stretch] for stretches in loaded.values() for stretch in stretches]
+        if not chains:
+            raise SettingError(f"Shards {list(loaded)} of {self._directory} have no rows.")
+        blank = {name: np.zeros_like(column[:1]) for name, column in chains[0][0].columns.items()}
+        parts, beginnings, size = [Stretch(0, blank)], set(), 1
+        for chain in chains:
+            if chain[0].start == 0:
+                beginnings.add(size)
+            parts += [*chain, parts[0]]
+            size += sum(map(len, chain)) + 1
+
+        columns = segments.join_columns(parts)
+        self._loaded, self._beginnings, self._kinds = loaded, beginnings, columns.pop("kind")
+        frames = CompressedFrames(
+            columns["observation"], self._observation_shape, self._observation_dtype
+        )
+        self._store: dict[str, Any] = columns | {"observation": frames}
+        chunks = np.array_split(np.arange(size), size // _CHUNK_ROWS + 1)
+        valid = [
+            transitions.starts_transition(self._kinds[self._windows(c)], self._stack_size)
+            for c in chunks
+        ]
+        self.valid_indices = np.flatnonzero(np.concatenate(valid))
+
+    def _windows(self, rows: np.ndarray) -> np.ndarray:
+        return np.clip(rows[:, None] + self._window, 0, len(self._kinds) - 1)
+
+
+def _chains(stream: tuple[Stretch, ...]) -> list[list[Stretch]]:
+    """Groups one stream's stretches into those that follow on, dropping rows that come twice."""
+    chains: list[list[Stretch]] = []
+    stop = -1
+    for whole in sorted(stream, key=lambda stretch: stretch.start):
+        if stretch := whole.since(stop):
+            if stretch.start != stop:
+                chains.append([])
+            chains[-1].append(stretch)
+            stop = stretch.stop
+    return chains

@@ -1,0 +1,108 @@
+"""The two kinds of file that a fixed replay is read from: our segments and Dopamine's shards."""
+
+from pathlib import Path
+
+import numpy as np
+
+from replay import frames, interchange, segments, storage, transitions
+from replay.errors import DamagedFileError, MissingFileError
+from replay.rings import Rings
+from replay.segments import Layout, Stretch
+
+_COLUMN_FILES = {name: interchange.column_file(name) for name in transitions.BUILT_IN_COLUMNS}
+_SHARD_FILES = (*_COLUMN_FILES.values(), "add_count")
+
+
+class OwnShard:
+    """A segment of a run. It is read whole, and its row numbers run on in the next."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def layout(self) -> Layout:
+        return segments.read(self.path).layout
+
+    def read(self, expected: Layout, max_rows: int, stack_size: int) -> list[Stretch]:
+        """One stretch for each environment."""
+        segment = segments.read(self.path)
+        segment.layout.require(expected, self.path)
+        return segment.stretches
+
+
+class DopamineShard:
+    def __init__(self, directory: Path, suffix: int) -> None:
+        self._files = interchange.Shard(directory, suffix)
+        self.path = self._files.path(_COLUMN_FILES["observation"])
+
+    def layout(self) -> Layout:
+        self._files.require(_SHARD_FILES)
+        shape, dtype = self._files.header(_COLUMN_FILES["observation"])
+        return Layout(shape[1:], dtype)
+
+    def read(self, expected: Layout, max_rows: int, stack_size: int) -> list[Stretch]:
+        """The written rows among the first `max_rows`, as stretches in write order."""
+        self.layout().require(expected, self.path)
+        files = self._files
+        lengths = {files.header(name).shape[:1] for name in _COLUMN_FILES.values()}
+        if len(lengths) > 1 or lengths & {(), (0,)}:
+            raise DamagedFileError(
+                f"{self.path} and its other arrays differ in length, or have none."
+            )
+        counts = files.stream_counts()
+        rings = Rings(len(counts), lengths.pop()[0] // len(counts))
+        rings.counts[:] = counts
+
+        spans = [span for stream in range(len(rings)) for span in _spans(rings, stream, max_rows)]
+        if not spans:
+            return []
+        num_rows = max(int(slots.max()) for _, slots in spans) + 1
+        columns = {name: self._column(name, num_rows) for name in _COLUMN_FILES}
+        timeouts = np.isin(np.arange(num_rows), files.episode_ends())
+
+        stretches = []
+        for start, slots in spans:
+            rows = {name: column[slots] for name, column in columns.items()}
+            rows["kind"] = transitions.infer_kinds(
+                rows["terminal"], timeouts[slots], stack_size, from_beginning=start == 0
+            )
+            stretches.append(Stretch(start, rows))
+        return stretches
+
+    def _column(self, name: str, num_rows: int) -> np.ndarray:
+        chunks = self._files.chunks(_COLUMN_FILES[name], num_rows)
+        return np.concatenate(
+            list(map(frames.compress, chunks) if name == "observation" else chunks)
+        )
+
+
+def _spans(rings: Rings, stream: int, max_rows: int) -> list[tuple[int, np.ndarray]]:
+    """(first row number, slots) of each unbroken run of a stream's rows below slot `max_rows`."""
+    oldest = int(rings.oldest[stream])
+    slots = rings.slots(stream, oldest, rings.counts[stream])
+    kept = np.flatnonzero(slots < max_rows)
+    runs = np.split(kept, np.flatnonzero(np.diff(kept) > 1) + 1)
+    return [(oldest + int(run[0]), slots[run]) for run in runs if len(run)]
+
+
+Shard = OwnShard | DopamineShard
+
+
+def list_shards(directory: Path) -> dict[int, Shard]:
+    """By suffix, in order. A Dopamine shard is listed if any of its files is there."""
+    if own := storage.numbered_files(directory, segments.FILE_NAME):
+        return {suffix: OwnShard(path) for suffix, path in own.items()}
+    templates = (interchange.Shard(directory, "{}").path(name).name for name in _SHARD_FILES)
+    suffixes = {n for template in templates for n in storage.numbered_files(directory, template)}
+    return {suffix: DopamineShard(directory, suffix) for suffix in sorted(suffixes)}
+
+
+def find_shards(directory: Path) -> dict[int, Shard]:
+    """As `list_shards`, but there must be some."""
+    if not directory.is_dir():
+        raise MissingFileError(f"There is no replay directory {directory}.")
+    if not (shards := list_shards(directory)):
+        raise MissingFileError(
+            f"{directory} holds no replay: no {segments.FILE_NAME.format('N')} "
+            "and no $store$_observation_ckpt.N.gz."
+        )
+    return shards

@@ -1,0 +1,152 @@
+"""diagnostics.png: every measure over training, beside the return, with the spectrum."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import matplotlib as mpl
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from replay import storage
+from replay.storage import Tree
+from runner.analysis.measures import RANK_THRESHOLD
+
+
+class Panel(NamedTuple):
+    title: str
+    series: dict[str, str]  # Column -> label.
+    trap: tuple[str, str] | None = None  # The column that flags it, and its label.
+    logarithmic: bool = False
+
+
+_RETURNS = Panel(
+    "Return", {"train_average_return": "training", "eval_average_return": "evaluation"}
+)
+_PANELS = [
+    Panel("Coherence", {"coherence": ""}, ("rank_counts_rounding", "rank may count rounding")),
+    Panel(
+        "Effective dimension",
+        {"effective_dimension": ""},
+        ("one_state_dominates", "pinned by one state"),
+    ),
+    Panel(
+        "Rank",
+        {
+            "rank": "rank",
+            "relative_rank": "relative",
+            "feature_rank": "feature",
+            "srank": "srank",
+            "effective_rank": "effective",
+        },
+    ),
+    Panel("Leverage", {"leverage_q99": "99%", "leverage_q90": "90%", "leverage_median": "median"}),
+    Panel("Dormant ratio", {"dormant_ratio_0.1": r"$\tau=0.1$", "dormant_ratio_0": r"$\tau=0$"}),
+    Panel(r"Co-adaptation, $\phi(s)\cdot\phi(s')$", {"co_adaptation": ""}, logarithmic=True),
+    Panel("Policy change", {"policy_change": ""}),
+]
+# Okabe and Ito's colours, which colour-blind readers can tell apart; and markers, for print.
+_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00"]
+_MARKERS = "os^Dv"
+_MOST_MARKERS = 25
+_MOST_SPECTRA = 12
+_STYLE = {
+    "font.size": 8.5,
+    "axes.titlesize": 9.5,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "0.92",
+    "legend.frameon": False,
+    "legend.fontsize": 7.5,
+    "legend.handlelength": 1.5,
+    "legend.columnspacing": 1.0,
+    "lines.linewidth": 1.3,
+    "lines.markersize": 3,
+}
+
+
+def save(
+    path: Path, title: str, table: list[Tree], returns: list[Tree], spectra: dict[int, np.ndarray]
+) -> None:
+    with matplotlib.style.context(["default", _STYLE]):
+        figure = Figure(figsize=(9, 6.8), layout="constrained")
+        first, *middle, last = figure.subplots(3, 3).flat
+        _draw(first, _RETURNS, returns)
+        for axes, panel in zip(middle, _PANELS, strict=True):
+            axes.sharex(first)
+            _draw(axes, panel, table)
+        first.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+        _draw_spectra(figure, last, spectra)
+        figure.suptitle(title, fontsize=11, parse_math=False)
+        with storage.atomic_write(path) as file:
+            figure.savefig(file, format="png", dpi=200)
+
+
+def _draw(axes: Axes, panel: Panel, rows: list[Tree]) -> None:
+    def column(name: str) -> np.ndarray:
+        return np.array([row.get(name) for row in rows], float)  # None becomes NaN.
+
+    iterations = column("iteration")
+    drawn = {name: values for name in panel.series if np.isfinite(values := column(name)).any()}
+    for (name, values), colour, marker in zip(drawn.items(), _COLOURS, _MARKERS, strict=False):
+        every = math.ceil(len(rows) / _MOST_MARKERS)
+        axes.plot(
+            iterations,
+            values,
+            color=colour,
+            marker=marker,
+            markevery=every,
+            label=panel.series[name],
+        )
+    if panel.trap and (flagged := column(panel.trap[0]) == 1).any():
+        (values,) = drawn.values()
+        axes.plot(
+            iterations[flagged],
+            values[flagged],
+            "x",
+            color=_COLOURS[1],
+            markersize=5,
+            label=panel.trap[1],
+        )
+
+    axes.set(title=panel.title, xlabel="Iteration")
+    known = np.array([value for values in drawn.values() for value in values if np.isfinite(value)])
+    if not drawn:
+        axes.text(0.5, 0.5, "no data", color="0.5", ha="center", transform=axes.transAxes)
+        axes.set_yticks([])
+    elif panel.logarithmic and known.max() > 10 * known.min() > 0:
+        axes.set_yscale("log")
+    elif panel is not _RETURNS and known.min() >= 0:
+        axes.set_ylim(0, 1.08 * known.max() or 1)
+    if labels := axes.get_legend_handles_labels()[1]:
+        # Make room above the curves, so that the legend covers none of them.
+        low, high = axes.get_ylim()
+        axes.set_ylim(low, high + (high - low) * 0.14 * math.ceil(len(labels) / 3))
+        axes.legend(ncols=3, loc="upper left", borderaxespad=0.1)
+
+
+def _draw_spectra(figure: Figure, axes: Axes, spectra: dict[int, np.ndarray]) -> None:
+    axes.set(title="Singular values", xlabel="Index")
+    if not spectra:
+        return
+    iterations = list(spectra)
+    colours = ScalarMappable(
+        Normalize(iterations[0], max(iterations[-1], 0)), mpl.colormaps["viridis"]
+    )
+    for pick in np.unique(np.linspace(0, len(iterations) - 1, _MOST_SPECTRA).round().astype(int)):
+        values = np.maximum(spectra[iterations[pick]], RANK_THRESHOLD / 1e3)
+        colour = colours.to_rgba(np.array(iterations[pick]))
+        axes.plot(np.arange(1, len(values) + 1), values, color=colour, linewidth=1)
+    axes.axhline(RANK_THRESHOLD, color="0.4", linestyle=":", linewidth=0.9, label="rank threshold")
+    axes.set(yscale="log", ylim=(RANK_THRESHOLD / 100, None))
+    axes.legend(loc="lower left", borderaxespad=0.1)
+    figure.colorbar(
+        colours, ax=axes, label="Iteration", ticks=MaxNLocator(5, integer=True), pad=0.02
+    )

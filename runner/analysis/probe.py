@@ -1,0 +1,94 @@
+"""Puts the states through one checkpoint's network, and measures what comes out."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from agents import xla
+from agents.replay_agent import ReplayAgent
+from replay.storage import Tree
+from runner.analysis import measures
+from runner.analysis.states import States
+
+DORMANCY_THRESHOLDS = (0.0, 0.1)
+_CHUNK_STATES = 64
+
+
+@dataclasses.dataclass
+class Diagnosis:
+    """One checkpoint's results. With a `problem`, it has no others."""
+
+    problem: str | None = None
+    measures: dict[str, float] = dataclasses.field(default_factory=dict)
+    norms: np.ndarray | None = None  # [n]
+    singular_values: np.ndarray | None = None  # [min(n, d)]
+    greedy_actions: np.ndarray | None = None  # [n]
+    matrix: np.ndarray | None = None  # [n, d]
+
+
+class Probe:
+    def __init__(self, agent: ReplayAgent, states: States, residual_gamma: float | None) -> None:
+        self._agent = agent
+        self._states = states
+        self._residual_gamma = residual_gamma
+        self._forward = xla.jit(self._summarise)
+        features, *_ = jax.eval_shape(self._summarise, agent.learner.state.params, states.state[:1])
+        self.num_features: int = features.shape[1]
+
+    def diagnose(self, weights: Tree) -> Diagnosis:
+        self._agent.learner.load_weights(weights)
+        features, actions, activity = self._run(self._states.state)
+        next_features, _, _ = self._run(self._states.next_state)
+        goes_on = self._states.terminal == 0
+        if not (np.isfinite(features).all() and np.isfinite(next_features[goes_on]).all()):
+            return Diagnosis("its features are NaN or infinite")
+
+        matrix = features
+        if self._residual_gamma is not None:
+            matrix = measures.residual_features(
+                features, next_features, ~goes_on, self._residual_gamma
+            )
+        spectrum = measures.Spectrum(matrix)
+        values = spectrum.measures() | _dormancy(activity)
+        values["co_adaptation"] = (
+            measures.co_adaptation(features[goes_on], next_features[goes_on])
+            if goes_on.any()
+            else math.nan
+        )
+        return Diagnosis(None, values, spectrum.norms, spectrum.singular_values, actions, matrix)
+
+    def _run(self, states: np.ndarray) -> Any:
+        params = self._agent.learner.state.params
+        chunks = [
+            self._forward(params, states[start : start + _CHUNK_STATES])
+            for start in range(0, len(states), _CHUNK_STATES)
+        ]
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
+
+    def _summarise(
+        self, params: Any, states: jax.Array
+    ) -> tuple[jax.Array, jax.Array, dict[str, jax.Array]]:
+        """Features [B, d], greedy actions [B], and each layer's summed |activation| [1, units]."""
+        output = self._agent.learner.apply(params, states)
+        activity = {
+            layer: jnp.abs(values).reshape(-1, values.shape[-1]).sum(axis=0, keepdims=True)
+            for layer, values in output.activations.items()
+        }
+        return output.features, self._agent.q_values(output.outputs).argmax(axis=-1), activity
+
+
+def _dormancy(activity: dict[str, np.ndarray]) -> dict[str, float]:
+    """Of each layer, and of all hidden units together."""
+    ratios = {}
+    for tau in DORMANCY_THRESHOLDS if activity else ():
+        by_layer = {layer: measures.dormant_ratio(sums, tau) for layer, sums in activity.items()}
+        widths = [sums.shape[-1] for sums in activity.values()]
+        ratios[f"dormant_ratio_{tau:g}"] = float(
+            np.average(list(by_layer.values()), weights=widths)
+        )
+        ratios |= {f"dormant_ratio_{tau:g}_{layer}": ratio for layer, ratio in by_layer.items()}
+    return ratios

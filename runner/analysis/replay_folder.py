@@ -1,0 +1,50 @@
+"""From --replay_dir to the folder that holds the shards."""
+
+from pathlib import Path
+
+from replay import shards
+from replay.errors import MissingFileError, SettingError
+from runner.analysis.states import ReplayChoice
+from runner.envs.emulators import find_game
+
+_DATASET_FOLDER = "replay_logs"
+
+
+def choose(path: Path, game: str | None, run_number: str) -> ReplayChoice:
+    """`path` is a folder of shards, a run, or any level of `<root>/<Game>/<run>/replay_logs`."""
+    if not path.is_dir():
+        raise MissingFileError(f"There is no replay directory {path}.")
+    for folder in (path, path / "replay", path / _DATASET_FOLDER, path / "checkpoints"):
+        if shards.list_shards(folder):
+            return ReplayChoice(folder, _game_of(folder), newest_only=folder.name == "checkpoints")
+    if any(path.glob("**/replay/checkpoint.msgpack")):
+        raise SettingError(
+            f"{path} has its replay in the msgpack format of Dopamine 4.1, which cannot be read. "
+            "Pass --replay_dir with gzipped shards or a Levodopa run of the game, or --states."
+        )
+
+    runs = sorted([*path.glob(f"*/{_DATASET_FOLDER}"), *path.glob(f"*/*/{_DATASET_FOLDER}")])
+    if not runs:
+        raise MissingFileError(
+            f"{path} holds no replay: no segments of a run, and no $store$_observation_ckpt.N.gz. "
+            "A run has some after its first save. Else pass --replay_dir, --states or --debug_mode."
+        )
+    games = sorted({folder.resolve().parents[1].name for folder in runs})
+    if game is None and len(games) > 1:
+        raise SettingError(f"{path} has several games. Pass --game, one of {', '.join(games)}.")
+    if game is not None:
+        runs = [f for f in runs if game in (_game_of(f), f.resolve().parents[1].name)]
+    if not runs:
+        raise MissingFileError(f"{path} has no replay of {game}. It has {', '.join(games)}.")
+    for folder in runs:
+        if folder.parent.name == run_number:
+            return ReplayChoice(folder, _game_of(folder))
+    raise MissingFileError(
+        f"{runs[0].parents[1]} has no run {run_number}. "
+        f"Pass --run_number, one of {', '.join(folder.parent.name for folder in runs)}."
+    )
+
+
+def _game_of(folder: Path) -> str | None:
+    parts = folder.resolve().parts
+    return find_game(parts[-3]) if parts[-1] == _DATASET_FOLDER and len(parts) > 2 else None

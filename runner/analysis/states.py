@@ -1,0 +1,162 @@
+"""The transitions that go through every checkpoint."""
+
+import dataclasses
+import hashlib
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from agents.replay_agent import ReplayAgent
+from replay import shards, storage
+from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError
+from replay.fixed_replay_buffer import FixedReplayBuffer
+from replay.segments import Layout
+
+_ARRAYS = ("state", "action", "reward", "next_state", "terminal")
+_CHUNK_STATES = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class States:
+    state: np.ndarray  # [n, *frame_shape, stack_size]
+    action: np.ndarray  # [n]
+    reward: np.ndarray  # [n]
+    next_state: np.ndarray  # One step later. Zeros where the transition is terminal.
+    terminal: np.ndarray  # [n]
+    game: str  # Empty if it is not known.
+
+    def __len__(self) -> int:
+        return len(self.state)
+
+    def first(self, count: int) -> "States":
+        return dataclasses.replace(self, **{name: getattr(self, name)[:count] for name in _ARRAYS})
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for name in _ARRAYS:
+            digest.update(np.ascontiguousarray(getattr(self, name)).data)
+        return digest.hexdigest()
+
+    def save(self, path: Path) -> None:
+        with storage.atomic_write(path) as file:
+            np.savez_compressed(file, **vars(self))
+
+    def require_fit(self, agent: ReplayAgent, game: str | None, source: Path) -> None:
+        if self.state.shape[1:] != agent.state_shape:
+            raise SettingError(
+                f"{source} holds states of shape {self.state.shape[1:]}, "
+                f"and the agent takes {agent.state_shape}."
+            )
+        _require_game(self.game, game, source)
+        _require_actions(self.action, agent, source)
+
+
+def load(path: Path) -> States:
+    if not path.is_file():
+        raise MissingFileError(f"There is no file {path}. --states takes an analysis's states.npz.")
+    try:
+        with np.load(path) as file:
+            states = States(
+                **{name: file[name] for name in _ARRAYS}, game=str(file.get("game", ""))
+            )
+        lengths = {len(getattr(states, name)) for name in _ARRAYS}
+        if len(lengths) > 1 or 0 in lengths or states.next_state.shape != states.state.shape:
+            raise ValueError("its arrays are empty or do not match")
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise DamagedFileError(f"{path} is damaged, or is not a states.npz: {error}") from None
+    return states
+
+
+def random_states(agent: ReplayAgent, count: int, seed: int) -> States:
+    rng, shape = np.random.default_rng(seed), (2, count, *agent.state_shape)
+    if np.dtype(agent.observation_dtype) == np.uint8:
+        state, next_state = rng.integers(256, size=shape, dtype=np.uint8)
+    else:
+        state, next_state = rng.standard_normal(shape, np.float32)
+    actions = rng.integers(agent.num_actions, size=count, dtype=np.int32)
+    return States(
+        state, actions, np.zeros(count, np.float32), next_state, np.zeros(count, np.uint8), ""
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplayChoice:
+    folder: Path
+    game: str | None  # As far as the folder's place in a dataset tells.
+    newest_only: bool = False  # A Dopamine run's shards are snapshots of one buffer.
+
+
+def sample(
+    choice: ReplayChoice,
+    agent: ReplayAgent,
+    game: str | None,
+    *,
+    count: int,
+    num_buffers: int,
+    replay_capacity: int,
+    seed: int,
+) -> States:
+    """`count` different transitions, or all that there are if they are fewer."""
+    found = shards.find_shards(choice.folder)
+    suffix, layout = _newest_readable(found)
+    _require_game(layout.game or choice.game, game, choice.folder)
+    # Dopamine keeps vectors in float64, and the networks take any float.
+    both_float = layout.observation_dtype.kind == np.dtype(agent.observation_dtype).kind == "f"
+    dtype = layout.observation_dtype if both_float else agent.observation_dtype
+    replay = FixedReplayBuffer(
+        choice.folder,
+        suffix if choice.newest_only else None,
+        agent.frame_shape,
+        agent.state_shape[-1],
+        replay_capacity,
+        count,
+        observation_dtype=dtype,
+        seed=seed,
+        num_buffers=num_buffers,
+    )
+    # Frequent saves make segments that are far smaller than a dataset's shards.
+    is_own = isinstance(found[suffix], shards.OwnShard)
+    while is_own and replay.count_transitions() < count and num_buffers < len(found):
+        replay.reload_buffer(num_buffers := 2 * num_buffers)
+    count = min(count, replay.count_transitions())
+    if not count:
+        raise SettingError(f"The rows read from {choice.folder} make no whole transition.")
+
+    indices = np.random.default_rng(seed).choice(replay.valid_indices, count, replace=False)
+    columns: dict[str, np.ndarray] = {}
+    for start in range(0, count, _CHUNK_STATES):  # In pieces, or the frames would be held twice.
+        rows = slice(start, start + _CHUNK_STATES)
+        batch = replay.sample_transition_batch(indices=indices[rows])
+        batch.next_state[batch.terminal != 0] = 0
+        for name in _ARRAYS:
+            values = getattr(batch, name)
+            if name not in columns:
+                columns[name] = np.empty((count, *values.shape[1:]), values.dtype)
+            columns[name][rows] = values
+    _require_actions(columns["action"], agent, choice.folder)
+    return States(**columns, game=layout.game or choice.game or game or "")
+
+
+def _newest_readable(found: dict[int, shards.Shard]) -> tuple[int, Layout]:
+    failures: list[UserError] = []
+    for suffix, shard in reversed(found.items()):
+        try:
+            return suffix, shard.layout()
+        except (DamagedFileError, MissingFileError) as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _require_game(found: str | None, expected: str | None, source: Path) -> None:
+    if found and expected and found.split("-v")[0] != expected.split("-v")[0]:
+        raise SettingError(f"{source} holds {found}, and the agent played {expected}.")
+
+
+def _require_actions(actions: np.ndarray, agent: ReplayAgent, source: Path) -> None:
+    if actions.max() >= agent.num_actions:
+        raise SettingError(
+            f"{source} holds action {actions.max()}, and the agent has only "
+            f"{agent.num_actions} actions. Is it another game's?"
+        )

@@ -1,0 +1,171 @@
+"""Takes one run's checkpoints through the probe, and writes the results as it goes."""
+
+import dataclasses
+import hashlib
+import math
+import time
+
+import numpy as np
+
+from replay import storage
+from replay.errors import DamagedFileError, MissingFileError
+from replay.storage import Tree
+from runner import console
+from runner.analysis import plot, table
+from runner.analysis.probe import Diagnosis, Probe
+from runner.analysis.results import Results
+from runner.analysis.states import States
+from runner.analysis.subjects import Subject
+
+_MATRICES_KEPT = 6
+_SECONDS_BETWEEN_PLOTS = 60.0
+
+
+class Study:
+    def __init__(
+        self, subject: Subject, states: States, results: Results, residual_gamma: float | None
+    ) -> None:
+        self._subject = subject
+        self._results = results
+        self._num_states = len(states)
+        self._residual_gamma = residual_gamma
+        self._probe = Probe(subject.agent, states, residual_gamma)
+        self._initial_weights = subject.agent.learner.weights()
+        self._diagnoses: dict[int, Diagnosis] = {}  # Without their matrices.
+
+    def run(self, every: int) -> list[Tree]:
+        """Returns the table. A checkpoint analysed earlier stays in it after its file has gone."""
+        known = {*self._subject.checkpoints, *self._results.cached_iterations()}
+        iterations = sorted(iteration for iteration in known if (iteration + 1) % every == 0)
+        if self._num_states <= self._probe.num_features:
+            console.warn(
+                f"There are {self._num_states} states and {self._probe.num_features} features, "
+                "so the rank can reach the number of states, where coherence is trivially 1. "
+                "Use more states."
+            )
+        due = self._take_from_cache(iterations)
+        if not self._diagnoses and not due:
+            raise MissingFileError(f"{self._subject.root} has no checkpoint to analyse yet.")
+        console.say(
+            f"{len(due)} checkpoint(s) to analyse, and {len(self._diagnoses)} already done."
+        )
+
+        started = plotted = time.monotonic()
+        done = 0
+
+        def status() -> tuple[float, str]:
+            left = (time.monotonic() - started) / done * (len(due) - done)
+            return done / len(due), f"{done}/{len(due)} checkpoints, {console.duration(left)} left"
+
+        with console.progress(status) as tick:
+            for iteration, fingerprint in due.items():
+                keeps_matrix = iteration in iterations[:_MATRICES_KEPT]
+                self._analyse(iteration, fingerprint, keeps_matrix=keeps_matrix)
+                self._write_table()
+                if keeps_matrix:
+                    self._write_features()
+                if time.monotonic() - plotted > _SECONDS_BETWEEN_PLOTS:
+                    self._write_plot()
+                    plotted = time.monotonic()
+                done += 1
+                tick()
+        self._write_table()
+        self._write_features()
+        self._write_plot()
+        self._warn()
+        return self._table()
+
+    def _take_from_cache(self, iterations: list[int]) -> dict[int, str]:
+        """Returns the fingerprints of the checkpoints that the cache cannot answer for."""
+        due = {}
+        for place, iteration in enumerate(iterations):
+            fingerprint = self._fingerprint(iteration)
+            cached_fingerprint, diagnosis = self._results.cached(iteration) or (None, Diagnosis())
+            lacks_matrix = (
+                place < _MATRICES_KEPT and diagnosis.matrix is None and not diagnosis.problem
+            )
+            if fingerprint and (fingerprint != cached_fingerprint or lacks_matrix):
+                due[iteration] = fingerprint
+            elif cached_fingerprint:
+                self._remember(iteration, diagnosis)
+        return due
+
+    def _fingerprint(self, iteration: int) -> str | None:
+        """None if the checkpoint has gone."""
+        if iteration not in self._subject.checkpoints:
+            return None
+        if (path := self._subject.checkpoints[iteration]) is None:
+            return f"seed {self._subject.agent.seed}"
+        try:
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+        except FileNotFoundError:
+            return None
+
+    def _analyse(self, iteration: int, fingerprint: str, *, keeps_matrix: bool) -> None:
+        path = self._subject.checkpoints[iteration]
+        try:
+            weights = self._subject.read_weights(path) if path else self._initial_weights
+        except FileNotFoundError:  # A run that is still training has removed it.
+            console.warn(f"{path} has gone, and is left out.")
+            return
+        except DamagedFileError as error:
+            diagnosis = Diagnosis(error.message.replace(str(path), "its file").rstrip("."))
+        else:
+            diagnosis = self._probe.diagnose(weights)
+        if not keeps_matrix:
+            diagnosis.matrix = None
+        self._results.cache(iteration, fingerprint, diagnosis)
+        self._remember(iteration, diagnosis)
+
+    def _remember(self, iteration: int, diagnosis: Diagnosis) -> None:
+        self._diagnoses[iteration] = dataclasses.replace(diagnosis, matrix=None)
+        self._diagnoses = dict(sorted(self._diagnoses.items()))
+
+    def _table(self) -> list[Tree]:
+        return table.rows(self._diagnoses, self._subject.returns)
+
+    def _write_table(self) -> None:
+        results, rows = self._results, self._table()
+        norms = (diagnosis.norms for diagnosis in self._diagnoses.values())
+        results.write_rows("norms.npy", (len(rows), self._num_states), np.float64, norms)
+        results.write_array("coherence.npy", np.array([row["coherence"] for row in rows]))
+        results.write_array("checkpoints.npy", np.array(list(self._diagnoses), np.int64))
+        storage.write_text(results.path("diagnostics.csv"), table.as_csv(rows))
+
+    def _write_features(self) -> None:
+        iterations = list(self._diagnoses)[:_MATRICES_KEPT]
+        matrices = (saved and saved[1].matrix for saved in map(self._results.cached, iterations))
+        shape = (len(iterations), self._num_states, self._probe.num_features)
+        # Rounding a residual to float32 would change its rank.
+        dtype = np.float32 if self._residual_gamma is None else np.float64
+        self._results.write_rows("features.npy", shape, dtype, matrices)
+
+    def _write_plot(self) -> None:
+        subject = self._subject
+        matrix = (
+            "features"
+            if self._residual_gamma is None
+            else f"TD residuals (gamma {self._residual_gamma:g})"
+        )
+        agent = type(subject.agent).__name__.removesuffix("Agent")
+        played = f" on {subject.game}" if subject.game else ""
+        title = f"{agent}{played}: {matrix} of {self._num_states:,} states"
+        spectra = {
+            i: d.singular_values
+            for i, d in self._diagnoses.items()
+            if d.singular_values is not None
+        }
+        plot.save(
+            self._results.path("diagnostics.png"), title, self._table(), subject.returns, spectra
+        )
+
+    def _warn(self) -> None:
+        for iteration, diagnosis in self._diagnoses.items():
+            if diagnosis.problem:
+                path = self._subject.checkpoints.get(iteration) or f"Iteration {iteration}"
+                console.warn(f"{path} gets NaN: {diagnosis.problem}.")
+        rows = self._table()
+        for column, explanation in table.TRAPS.items():
+            if count := sum(row.get(column, math.nan) == 1 for row in rows):
+                console.warn(f"At {count} of {len(rows)} checkpoints {explanation}.")

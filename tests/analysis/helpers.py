@@ -1,0 +1,41 @@
+import csv
+from pathlib import Path
+
+import numpy as np
+
+from runner import coherence
+
+
+class Output:
+    def __init__(self, run, size=64, prefix=""):
+        self.folder, self.prefix = Path(run, "coherence", f"batch_size_{size}"), prefix
+
+    def __getitem__(self, name):
+        return np.load(self.folder / f"{self.prefix}{name}", allow_pickle=False)
+
+    def column(self, name):
+        with (self.folder / f"{self.prefix}diagnostics.csv").open() as file:
+            return np.array([float(row[name]) for row in csv.DictReader(file)])
+
+
+def attempt(run, *flags):
+    return coherence.main([f"--checkpoint_dir={run}", "--batch_size=64", *flags])
+
+
+def analyse(run, *flags):
+    assert attempt(run, *flags) == 0
+    return Output(
+        run,
+        prefix="residual_"
+        if any(f.startswith("--residual_td") and f[-1] != "0" for f in flags)
+        else "",
+    )
+
+
+def perceptron(states, layers, bounds):
+    """The hidden layers' activations, in plain NumPy. `layers` are (kernel, bias)."""
+    low, high = np.array(bounds)
+    hidden = [2 * (states[..., 0] - low) / (high - low) - 1]
+    for kernel, bias in layers:
+        hidden.append(np.maximum(hidden[-1] @ kernel + bias, 0))
+    return hidden[1:]
