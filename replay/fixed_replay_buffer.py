@@ -50,6 +50,11 @@ class FixedReplayBuffer:
         *,
         num_buffers: int = 1,
     ) -> None:
+        if min(stack_size, replay_capacity, batch_size, update_horizon) < 1 or not 0 <= gamma <= 1:
+            raise SettingError(
+                "stack_size, replay_capacity, batch_size and update_horizon must be 1 or more, "
+                "and gamma from 0 to 1."
+            )
         self._directory = Path(data_dir)
         self._shards = shards.find_shards(self._directory)
         if replay_suffix is not None:
@@ -148,8 +153,6 @@ class FixedReplayBuffer:
             ]
         else:
             chains = [[stretch] for stretches in loaded.values() for stretch in stretches]
-        if not chains:
-            raise SettingError(f"Shards {list(loaded)} of {self._directory} have no rows.")
         blank = {name: np.zeros_like(column[:1]) for name, column in chains[0][0].columns.items()}
         parts, beginnings, size = [Stretch(0, blank)], set(), 1
         for chain in chains:

@@ -15,7 +15,7 @@ import numpy as np
 from replay.errors import DamagedFileError, UserError
 
 
-class ForbiddenPickleError(UserError, pickle.UnpicklingError):
+class ForbiddenPickleError(DamagedFileError, pickle.UnpicklingError):
     """A pickle names something outside the allow-list."""
 
 

@@ -1,5 +1,6 @@
 """The two kinds of file that a fixed replay is read from: our segments and Dopamine's shards."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from replay.segments import Layout, Stretch
 
 _COLUMN_FILES = {name: interchange.column_file(name) for name in transitions.BUILT_IN_COLUMNS}
 _SHARD_FILES = (*_COLUMN_FILES.values(), "add_count")
+_EPISODES_INSPECTED = 4
 
 
 class OwnShard:
@@ -54,19 +56,36 @@ class DopamineShard:
 
         spans = [span for stream in range(len(rings)) for span in _spans(rings, stream, max_rows)]
         if not spans:
-            return []
+            raise MissingFileError(f"{self.path} has no rows yet.")
         num_rows = max(int(slots.max()) for _, slots in spans) + 1
         columns = {name: self._column(name, num_rows) for name in _COLUMN_FILES}
         timeouts = np.isin(np.arange(num_rows), files.episode_ends())
+
+        frame_column = frames.CompressedFrames(columns["observation"], *self.layout()[:2])
+        ends = np.flatnonzero((columns["terminal"] != 0) | timeouts)
+        first_rows = np.append(ends + 1, [slots[0] for start, slots in spans if start == 0])
+        their_stack_size = 1 + self._count_padding(frame_column, first_rows.astype(int), stack_size)
 
         stretches = []
         for start, slots in spans:
             rows = {name: column[slots] for name, column in columns.items()}
             rows["kind"] = transitions.infer_kinds(
-                rows["terminal"], timeouts[slots], stack_size, from_beginning=start == 0
+                rows["terminal"], timeouts[slots], their_stack_size, from_beginning=start == 0
             )
             stretches.append(Stretch(start, rows))
         return stretches
+
+    def _count_padding(
+        self, column: frames.CompressedFrames, first_rows: np.ndarray, stack_size: int
+    ) -> int:
+        """The blank rows before each episode. There are more than K-1 if K was larger then."""
+        count = stack_size - 1
+        if self._files.path("invalid_range").exists():
+            most = math.prod(self._files.header("invalid_range").shape) - 2  # It has K+n entries.
+            first_rows = first_rows[first_rows + most < len(column)][:_EPISODES_INSPECTED]
+            while count < most and len(first_rows) and not column[first_rows + count].any():
+                count += 1
+        return count
 
     def _column(self, name: str, num_rows: int) -> np.ndarray:
         chunks = self._files.chunks(_COLUMN_FILES[name], num_rows)
@@ -84,10 +103,7 @@ def _spans(rings: Rings, stream: int, max_rows: int) -> list[tuple[int, np.ndarr
     return [(oldest + int(run[0]), slots[run]) for run in runs if len(run)]
 
 
-Shard = OwnShard | DopamineShard
-
-
-def list_shards(directory: Path) -> dict[int, Shard]:
+def list_shards(directory: Path) -> dict[int, OwnShard | DopamineShard]:
     """By suffix, in order. A Dopamine shard is listed if any of its files is there."""
     if own := storage.numbered_files(directory, segments.FILE_NAME):
         return {suffix: OwnShard(path) for suffix, path in own.items()}
@@ -96,7 +112,7 @@ def list_shards(directory: Path) -> dict[int, Shard]:
     return {suffix: DopamineShard(directory, suffix) for suffix in sorted(suffixes)}
 
 
-def find_shards(directory: Path) -> dict[int, Shard]:
+def find_shards(directory: Path) -> dict[int, OwnShard | DopamineShard]:
     """As `list_shards`, but there must be some."""
     if not directory.is_dir():
         raise MissingFileError(f"There is no replay directory {directory}.")

@@ -12,14 +12,13 @@ from pathlib import Path
 
 from absl import flags
 
-from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError
-from replay.storage import Tree
+from agents.settings import Fraction, check
+from replay.errors import SettingError, UserError
 from runner import cli, console
-from runner.analysis import replay_folder, states, subjects, table
+from runner.analysis import subjects, table
 from runner.analysis.results import Results
-from runner.analysis.states import States
+from runner.analysis.state_choice import DEFAULT_COUNT, StateChoice
 from runner.analysis.study import Study
-from runner.analysis.subjects import Subject
 from runner.run_directory import writing_to
 
 _SAMPLING_FLAGS = ("replay_dir", "run_number", "num_buffers", "replay_capacity")
@@ -33,7 +32,7 @@ def _flags() -> flags.FlagValues:
     )
     values.text("run_number", "The dataset's run. Default: what ends --checkpoint_dir, after a _.")
     values.text("states", "Another analysis's states.npz, to compare runs on the same states.")
-    values.count("batch_size", "How many states.", default=2048)
+    values.count("batch_size", "How many states.", default=DEFAULT_COUNT)
     values.count("checkpoint_every", "Analyse every so many iterations.", default=1)
     values.switch("residual_td", "Analyse features(s) - gamma * features(s').")
     flags.DEFINE_float("gamma", 0.99, "The discount of --residual_td.", 0, 1, values)
@@ -54,8 +53,10 @@ def _analyse_all(options: flags.FlagValues) -> None:
         raise SettingError("Name the run with --checkpoint_dir. See --help.")
     if options.states and options.debug_mode:
         raise SettingError("Give --states or --debug_mode, not both.")
-    unused = [*_SAMPLING_FLAGS] if options.states or options.debug_mode else []
-    for name in unused + ["gamma"] * (not options.residual_td):
+    check("--gamma", options.gamma, Fraction)
+    unused = [] if options.residual_td else ["gamma"]
+    unused += _SAMPLING_FLAGS if options.states or options.debug_mode else ()
+    for name in unused:
         if options[name].present:
             console.warn(f"--{name} has no effect with these flags.")
 
@@ -80,86 +81,26 @@ def _analyse(run: Path, options: flags.FlagValues) -> None:
     hints = subjects.Hints(options.agent_name, options.game, *cli.gin_inputs(options), options.seed)
     subject = subjects.open_run(run, hints)
 
-    # A live run's replay moves on, so the states drawn by the first call are kept.
-    source = _source(options)
-    saved = _saved_states(Results(run, options.batch_size, residual=options.residual_td), source)
-    chosen = saved or _with_size(_new_states(subject, options), options)
-
-    gamma = options.gamma if options.residual_td else None
-    basis = {"states": chosen.digest(), "gamma": gamma, "network": _describe_network(subject)}
-    results = Results(run, len(chosen), residual=options.residual_td)
-    with writing_to(results.folder, f".{results.prefix}lock"):
-        results.begin(chosen, source, basis, states_are_saved=saved is not None)
-        table.show(Study(subject, chosen, results, gamma).run(options.checkpoint_every))
-    print(f"The plot is {results.path('diagnostics.png')}")
-
-
-def _source(options: flags.FlagValues) -> Tree:
-    if options.states:
-        return {"states": str(cli.path(options.states).resolve())}
-    if options.debug_mode:
-        return {"debug_mode": True, "seed": options.seed}
-    source = {name: options[name].value for name in (*_SAMPLING_FLAGS, "seed")}
-    return source | {
-        "replay_dir": options.replay_dir and str(cli.path(options.replay_dir).resolve())
-    }
-
-
-def _saved_states(results: Results, source: Tree) -> States | None:
-    if "states" in source or results.settings().get("source") != source:
-        return None
-    try:
-        return states.load(results.path("states.npz"))
-    except (DamagedFileError, MissingFileError):
-        console.warn(f"{results.path('states.npz')} is damaged or gone, so states are drawn again.")
-        return None
-
-
-def _new_states(subject: Subject, options: flags.FlagValues) -> States:
-    if options.states:
-        given = states.load(cli.path(options.states))
-        given.require_fit(subject.agent, subject.game, cli.path(options.states))
-        return given
-    if options.debug_mode:
-        return states.random_states(subject.agent, options.batch_size, options.seed)
-
-    path = cli.path(options.replay_dir) if options.replay_dir else subject.root
-    run_number = options.run_number or subject.root.resolve().name.rsplit("_", 1)[-1]
-    choice = replay_folder.choose(path, subject.game, run_number)
-    console.say(f"Drawing states from {choice.folder}")
-    return states.sample(
-        choice,
-        subject.agent,
-        subject.game,
-        count=options.batch_size,
+    choice = StateChoice(
+        count=options.batch_size if options["batch_size"].present else None,
+        file=cli.path(options.states) if options.states else None,
+        random=options.debug_mode,
+        replay_dir=cli.path(options.replay_dir) if options.replay_dir else None,
+        run_number=options.run_number,
         num_buffers=options.num_buffers,
         replay_capacity=options.replay_capacity,
         seed=options.seed,
     )
+    states = choice.states(run, subject, residual=options.residual_td)
 
-
-def _with_size(available: States, options: flags.FlagValues) -> States:
-    """An explicit --batch_size must be met. The default yields to what there is."""
-    if not options["batch_size"].present:
-        if len(available) != options.batch_size:
-            console.say(f"Using all {len(available):,} states that there are.")
-        return available
-    if len(available) < options.batch_size:
-        raise SettingError(
-            f"--batch_size is {options.batch_size:,}, and there are only {len(available):,} "
-            "states. Lower it, or read more with --num_buffers and --replay_capacity."
-        )
-    return available.first(options.batch_size)
-
-
-def _describe_network(subject: Subject) -> Tree:
-    """Its settings can change the features of the same weights, as input bounds do."""
-    network = subject.agent.learner.network
-    fields = {name: getattr(network, name) for name in network.__dataclass_fields__}
-    plain = {
-        n: str(v) for n, v in fields.items() if isinstance(v, int | float | str | tuple | list)
-    }
-    return {"class": type(network).__name__, **plain}
+    gamma = options.gamma if options.residual_td else None
+    results = Results(run, len(states), residual=options.residual_td)
+    study = Study(subject, states, results, gamma)
+    basis = {"states": states.digest(), "gamma": gamma, "network": subject.describe_network()}
+    with writing_to(results.folder, f".{results.prefix}lock"):
+        results.begin(states, choice.source(subject), basis)
+        table.show(study.run(options.checkpoint_every))
+    print(f"The plot is {results.path('diagnostics.png')}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

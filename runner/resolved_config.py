@@ -44,6 +44,10 @@ class ResolvedConfig:
         }
 
 
+def as_text(value: Any) -> str:
+    return _Resolver().text(value)
+
+
 def forget_earlier_builds(except_for: Collection[str]) -> None:
     for key in [key for key in gin_state.used if key[1].rsplit(".", 1)[-1] not in except_for]:
         del gin_state.used[key]
@@ -58,9 +62,7 @@ def resolve(overrides: Mapping[str, Any]) -> ResolvedConfig:
         resolver.override(name, value)
 
     without_effect = {
-        scope
-        if name == gin_state.MACRO
-        else f"{_owner(scope, name)}.{parameter}": _Resolver().text(value)
+        scope if name == gin_state.MACRO else f"{_owner(scope, name)}.{parameter}": as_text(value)
         for (scope, name), parameters in gin_state.bound.items()
         for parameter, value in parameters.items()
         if (scope, name, parameter) not in resolver.read

@@ -20,6 +20,7 @@ _CHANGEABLE = (
     "Runner.keep_replay",
     "Runner.keep_weights_every",
 )
+_DESCRIBED = {"protocol", "spaces", "imports", "settings"}
 _WEIGHTS_FILE = "weights.{}.safetensors"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.ENOTDIR, errno.EISDIR)
@@ -61,6 +62,8 @@ class RunDirectory:
         try:
             description: Tree = json.loads(self.run_json.read_bytes())
             storage.require_known_format(self.run_json, description["format_version"])
+            if missing := _DESCRIBED - description.keys():
+                raise ValueError(f"it lacks {', '.join(sorted(missing))}")
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedFileError(f"{self.run_json} is damaged: {error}.") from None
         return description

@@ -106,14 +106,11 @@ def _draw(axes: Axes, panel: Panel, rows: list[Tree]) -> None:
             label=panel.series[name],
         )
     if panel.trap and (flagged := column(panel.trap[0]) == 1).any():
-        (values,) = drawn.values()
-        axes.plot(
-            iterations[flagged],
-            values[flagged],
-            "x",
-            color=_COLOURS[1],
-            markersize=5,
-            label=panel.trap[1],
+        half = np.diff(iterations).min() / 2 if len(rows) > 1 else 0.5
+        bands = [(iteration - half, 2 * half) for iteration in iterations[flagged]]
+        style: Tree = {"color": _COLOURS[1], "alpha": 0.12, "linewidth": 0, "antialiased": False}
+        axes.broken_barh(
+            bands, (0, 1), transform=axes.get_xaxis_transform(), label=panel.trap[1], **style
         )
 
     axes.set(title=panel.title, xlabel="Iteration")

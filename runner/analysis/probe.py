@@ -16,6 +16,7 @@ from runner.analysis.states import States
 
 DORMANCY_THRESHOLDS = (0.0, 0.1)
 _CHUNK_STATES = 64
+_NEARLY_ONE = 0.999
 
 
 @dataclasses.dataclass
@@ -24,6 +25,7 @@ class Diagnosis:
 
     problem: str | None = None
     measures: dict[str, float] = dataclasses.field(default_factory=dict)
+    traps: dict[str, int] = dataclasses.field(default_factory=dict)  # 1 where one applies.
     norms: np.ndarray | None = None  # [n]
     singular_values: np.ndarray | None = None  # [min(n, d)]
     greedy_actions: np.ndarray | None = None  # [n]
@@ -41,11 +43,13 @@ class Probe:
 
     def diagnose(self, weights: Tree) -> Diagnosis:
         self._agent.learner.load_weights(weights)
-        features, actions, activity = self._run(self._states.state)
+        features, q_values, activity = self._run(self._states.state)
         next_features, _, _ = self._run(self._states.next_state)
         goes_on = self._states.terminal == 0
         if not (np.isfinite(features).all() and np.isfinite(next_features[goes_on]).all()):
             return Diagnosis("its features are NaN or infinite")
+        if not np.isfinite(q_values).all():
+            return Diagnosis("its action values are NaN or infinite")
 
         matrix = features
         if self._residual_gamma is not None:
@@ -59,7 +63,11 @@ class Probe:
             if goes_on.any()
             else math.nan
         )
-        return Diagnosis(None, values, spectrum.norms, spectrum.singular_values, actions, matrix)
+        actions = q_values.argmax(axis=-1)
+        traps = _traps(spectrum, features)
+        return Diagnosis(
+            None, values, traps, spectrum.norms, spectrum.singular_values, actions, matrix
+        )
 
     def _run(self, states: np.ndarray) -> Any:
         params = self._agent.learner.state.params
@@ -72,13 +80,25 @@ class Probe:
     def _summarise(
         self, params: Any, states: jax.Array
     ) -> tuple[jax.Array, jax.Array, dict[str, jax.Array]]:
-        """Features [B, d], greedy actions [B], and each layer's summed |activation| [1, units]."""
+        """Features [B, d], action values [B, A], and each layer's summed |activation| [1, units]."""
         output = self._agent.learner.apply(params, states)
         activity = {
             layer: jnp.abs(values).reshape(-1, values.shape[-1]).sum(axis=0, keepdims=True)
             for layer, values in output.activations.items()
         }
-        return output.features, self._agent.q_values(output.outputs).argmax(axis=-1), activity
+        return output.features, self._agent.q_values(output.outputs), activity
+
+
+def _traps(spectrum: measures.Spectrum, features: np.ndarray) -> dict[str, int]:
+    # An error of one float32 epsilon in every feature moves no singular value further than this.
+    rounding = np.finfo(np.float32).eps * np.linalg.norm(features.astype(np.float64))
+    smallest_counted = spectrum.singular_values[spectrum.rank - 1]
+    collapsed = smallest_counted < measures.RANK_THRESHOLD
+    return {
+        "rank_counts_rounding": int(not collapsed and smallest_counted <= rounding),
+        "one_state_dominates": int(not collapsed and spectrum.norms.max() > _NEARLY_ONE),
+        "collapsed": int(collapsed),
+    }
 
 
 def _dormancy(activity: dict[str, np.ndarray]) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -36,41 +36,39 @@ class Results:
     def path(self, name: str) -> Path:
         return self.folder / f"{self.prefix}{name}"
 
-    def settings(self) -> Tree:
-        """Where the states came from ("source"), and all that the results depend on ("basis")."""
-        path = self.path("settings.json")
-        if not path.exists():
-            return {}
-        try:
-            settings: Tree = json.loads(path.read_bytes())
-            storage.require_known_format(path, settings["format_version"])
-        except (ValueError, KeyError, TypeError):
-            console.warn(f"{path} is damaged, so the analysis starts again.")
-            return {}
-        return settings
+    def begin(self, states: States, source: Tree, basis: Tree) -> None:
+        """`source` is where the states came from, and `basis` all that results depend on.
 
-    def begin(self, states: States, source: Tree, basis: Tree, *, states_are_saved: bool) -> None:
-        """Results on another basis cannot be added to, so they are moved aside. None is deleted."""
-        earlier = self.settings()
-        if earlier.get("basis") != basis:
-            if earlier or self.path("coherence.npy").exists() or self.path("cache").exists():
-                self._move_aside()
-            states_are_saved = False
-        if not states_are_saved:
+        Results on another basis are moved aside, and come back when it is asked for again.
+        """
+        if _read_settings(self.path("settings.json")).get("basis") != basis:
+            self._move_aside()
+            for settings in self.folder.glob(f"{self.prefix}earlier_*/{self.prefix}settings.json"):
+                if _read_settings(settings).get("basis") == basis:
+                    self._move(settings.parent, self.folder)
+                    break
+        if not states.are_in(self.path("states.npz")):
             states.save(self.path("states.npz"))
-        settings = {"format_version": storage.FORMAT_VERSION, "source": source, "basis": basis}
-        storage.write_text(self.path("settings.json"), json.dumps(settings, indent=2) + "\n")
+        settings_text = json.dumps(
+            {"format_version": storage.FORMAT_VERSION, "source": source, "basis": basis}, indent=2
+        )
+        storage.write_text(self.path("settings.json"), settings_text + "\n")
 
     def _move_aside(self) -> None:
+        if not any(self.path(name).exists() for name in _FILES if name != "states.npz"):
+            return
         candidates = (self.path(f"earlier_{number}") for number in itertools.count(1))
-        aside = next(path for path in candidates if not path.exists())
-        aside.mkdir()
-        for path in map(self.path, _FILES):
-            if path.exists():
-                path.rename(aside / path.name)
-        console.say(
-            f"The results already there had other states or settings. They are now in {aside}"
-        )
+        aside = next(path for path in candidates if not any(path.glob("*")))
+        aside.mkdir(exist_ok=True)
+        self._move(self.folder, aside)
+        console.say(f"The results that were here have other settings. They are now in {aside}")
+
+    def _move(self, source: Path, target: Path) -> None:
+        for name in (self.prefix + name for name in _FILES):
+            if (source / name).exists():
+                (source / name).replace(target / name)
+        if not any(source.iterdir()):
+            source.rmdir()
 
     def cached_iterations(self) -> list[int]:
         return [count - 1 for count in storage.numbered_files(self.path("cache"), _CACHE_FILE)]
@@ -107,3 +105,30 @@ class Results:
             np.lib.format.write_array_header_1_0(file, header)
             for row in rows:
                 file.write(np.full(shape[1:], np.nan if row is None else row, dtype).data)
+
+
+def saved_states_files(
+    run: Path, sizes: Iterable[int], source: Tree, *, residual: bool
+) -> Iterator[Path]:
+    """The states that earlier calls drew from `source`, this mode's before the other's."""
+    for size in sizes:
+        for mode in (residual, not residual):
+            results = Results(run, size, residual=mode)
+            for folder in (results.folder, *sorted(results.folder.glob("*earlier_*"))):
+                if (
+                    _read_settings(folder / f"{results.prefix}settings.json").get("source")
+                    == source
+                ):
+                    yield folder / f"{results.prefix}states.npz"
+
+
+def _read_settings(path: Path) -> Tree:
+    if not path.exists():
+        return {}
+    try:
+        settings: Tree = json.loads(path.read_bytes())
+        storage.require_known_format(path, settings["format_version"])
+    except (ValueError, KeyError, TypeError):
+        console.warn(f"{path} is damaged, so the results beside it are not used.")
+        return {}
+    return settings

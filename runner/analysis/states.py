@@ -10,11 +10,14 @@ import numpy as np
 
 from agents.replay_agent import ReplayAgent
 from replay import shards, storage
-from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError
+from replay.errors import DamagedFileError, MissingFileError, SettingError
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from replay.segments import Layout
+from runner.analysis.subjects import first_that_opens, same_game
+
+RANDOM = "random"
 
 _ARRAYS = ("state", "action", "reward", "next_state", "terminal")
+_BAD_FILE = (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
 _CHUNK_STATES = 256
 
 
@@ -25,7 +28,7 @@ class States:
     reward: np.ndarray  # [n]
     next_state: np.ndarray  # One step later. Zeros where the transition is terminal.
     terminal: np.ndarray  # [n]
-    game: str  # Empty if it is not known.
+    game: str  # Empty if it is not known, and RANDOM for noise.
 
     def __len__(self) -> int:
         return len(self.state)
@@ -41,7 +44,14 @@ class States:
 
     def save(self, path: Path) -> None:
         with storage.atomic_write(path) as file:
-            np.savez_compressed(file, **vars(self))
+            np.savez_compressed(file, **vars(self), digest=self.digest())
+
+    def are_in(self, path: Path) -> bool:
+        try:
+            with np.load(path) as file:
+                return file.zip.testzip() is None and str(file["digest"]) == self.digest()
+        except (OSError, *_BAD_FILE):
+            return False
 
     def require_fit(self, agent: ReplayAgent, game: str | None, source: Path) -> None:
         if self.state.shape[1:] != agent.state_shape:
@@ -49,7 +59,8 @@ class States:
                 f"{source} holds states of shape {self.state.shape[1:]}, "
                 f"and the agent takes {agent.state_shape}."
             )
-        _require_game(self.game, game, source)
+        if self.game != RANDOM:
+            _require_game(self.game, game, source)
         _require_actions(self.action, agent, source)
 
 
@@ -64,8 +75,8 @@ def load(path: Path) -> States:
         lengths = {len(getattr(states, name)) for name in _ARRAYS}
         if len(lengths) > 1 or 0 in lengths or states.next_state.shape != states.state.shape:
             raise ValueError("its arrays are empty or do not match")
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise DamagedFileError(f"{path} is damaged, or is not a states.npz: {error}") from None
+    except _BAD_FILE:
+        raise DamagedFileError(f"{path} is damaged, or is not a states.npz.") from None
     return states
 
 
@@ -77,7 +88,7 @@ def random_states(agent: ReplayAgent, count: int, seed: int) -> States:
         state, next_state = rng.standard_normal(shape, np.float32)
     actions = rng.integers(agent.num_actions, size=count, dtype=np.int32)
     return States(
-        state, actions, np.zeros(count, np.float32), next_state, np.zeros(count, np.uint8), ""
+        state, actions, np.zeros(count, np.float32), next_state, np.zeros(count, np.uint8), RANDOM
     )
 
 
@@ -100,26 +111,32 @@ def sample(
 ) -> States:
     """`count` different transitions, or all that there are if they are fewer."""
     found = shards.find_shards(choice.folder)
-    suffix, layout = _newest_readable(found)
-    _require_game(layout.game or choice.game, game, choice.folder)
-    # Dopamine keeps vectors in float64, and the networks take any float.
-    both_float = layout.observation_dtype.kind == np.dtype(agent.observation_dtype).kind == "f"
-    dtype = layout.observation_dtype if both_float else agent.observation_dtype
-    replay = FixedReplayBuffer(
-        choice.folder,
-        suffix if choice.newest_only else None,
-        agent.frame_shape,
-        agent.state_shape[-1],
-        replay_capacity,
-        count,
-        observation_dtype=dtype,
-        seed=seed,
-        num_buffers=num_buffers,
-    )
+
+    def open_by(suffix: int) -> tuple[FixedReplayBuffer, str | None]:
+        """The replay and its game, going by one shard's layout."""
+        layout = found[suffix].layout()
+        _require_game(layout.game or choice.game, game, choice.folder)
+        # Dopamine keeps vectors in float64, and the networks take any float.
+        both_float = layout.observation_dtype.kind == np.dtype(agent.observation_dtype).kind == "f"
+        replay = FixedReplayBuffer(
+            choice.folder,
+            suffix if choice.newest_only else None,
+            agent.frame_shape,
+            agent.state_shape[-1],
+            replay_capacity,
+            count,
+            observation_dtype=layout.observation_dtype if both_float else agent.observation_dtype,
+            seed=seed,
+            num_buffers=num_buffers,
+        )
+        return replay, layout.game or choice.game
+
+    replay, its_game = first_that_opens(open_by, list(reversed(found)), warn=choice.newest_only)
     # Frequent saves make segments that are far smaller than a dataset's shards.
-    is_own = isinstance(found[suffix], shards.OwnShard)
+    is_own = any(isinstance(shard, shards.OwnShard) for shard in found.values())
     while is_own and replay.count_transitions() < count and num_buffers < len(found):
-        replay.reload_buffer(num_buffers := 2 * num_buffers)
+        num_buffers *= 2
+        replay.reload_buffer(num_buffers)
     count = min(count, replay.count_transitions())
     if not count:
         raise SettingError(f"The rows read from {choice.folder} make no whole transition.")
@@ -136,21 +153,11 @@ def sample(
                 columns[name] = np.empty((count, *values.shape[1:]), values.dtype)
             columns[name][rows] = values
     _require_actions(columns["action"], agent, choice.folder)
-    return States(**columns, game=layout.game or choice.game or game or "")
-
-
-def _newest_readable(found: dict[int, shards.Shard]) -> tuple[int, Layout]:
-    failures: list[UserError] = []
-    for suffix, shard in reversed(found.items()):
-        try:
-            return suffix, shard.layout()
-        except (DamagedFileError, MissingFileError) as error:
-            failures.append(error)
-    raise failures[0]
+    return States(**columns, game=its_game or game or "")
 
 
 def _require_game(found: str | None, expected: str | None, source: Path) -> None:
-    if found and expected and found.split("-v")[0] != expected.split("-v")[0]:
+    if found and expected and not same_game(found, expected):
         raise SettingError(f"{source} holds {found}, and the agent played {expected}.")
 
 

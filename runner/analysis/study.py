@@ -14,8 +14,8 @@ from runner import console
 from runner.analysis import plot, table
 from runner.analysis.probe import Diagnosis, Probe
 from runner.analysis.results import Results
-from runner.analysis.states import States
-from runner.analysis.subjects import Subject
+from runner.analysis.states import RANDOM, States
+from runner.analysis.subjects import BEFORE_TRAINING, Subject
 
 _MATRICES_KEPT = 6
 _SECONDS_BETWEEN_PLOTS = 60.0
@@ -28,6 +28,7 @@ class Study:
         self._subject = subject
         self._results = results
         self._num_states = len(states)
+        self._states_label = f"{len(states):,}{' random' if states.game == RANDOM else ''} states"
         self._residual_gamma = residual_gamma
         self._probe = Probe(subject.agent, states, residual_gamma)
         self._initial_weights = subject.agent.learner.weights()
@@ -35,8 +36,7 @@ class Study:
 
     def run(self, every: int) -> list[Tree]:
         """Returns the table. A checkpoint analysed earlier stays in it after its file has gone."""
-        known = {*self._subject.checkpoints, *self._results.cached_iterations()}
-        iterations = sorted(iteration for iteration in known if (iteration + 1) % every == 0)
+        iterations = self._choose(every)
         if self._num_states <= self._probe.num_features:
             console.warn(
                 f"There are {self._num_states} states and {self._probe.num_features} features, "
@@ -75,6 +75,22 @@ class Study:
         self._warn()
         return self._table()
 
+    def _choose(self, every: int) -> list[int]:
+        present = self._subject.checkpoints
+        newest = max(present, default=BEFORE_TRAINING)
+        # Results past the newest checkpoint belong to a run that was here before.
+        gone = [i for i in self._results.cached_iterations() if i < newest and i not in present]
+        chosen = sorted(i for i in [*present, *gone] if (i + 1) % every == 0)
+        if kept := [i for i in gone if i in chosen]:
+            console.say(
+                f"{len(kept)} checkpoint(s) have been deleted, and keep their earlier results."
+            )
+        if newest >= 0 and max(chosen, default=BEFORE_TRAINING) < 0:
+            console.warn(
+                f"--checkpoint_every={every} picks no trained checkpoint. The newest is {newest}."
+            )
+        return chosen
+
     def _take_from_cache(self, iterations: list[int]) -> dict[int, str]:
         """Returns the fingerprints of the checkpoints that the cache cannot answer for."""
         due = {}
@@ -88,6 +104,10 @@ class Study:
                 due[iteration] = fingerprint
             elif cached_fingerprint:
                 self._remember(iteration, diagnosis)
+                if lacks_matrix:
+                    console.warn(
+                        f"Iteration {iteration} has been deleted, so features.npy has NaN for it."
+                    )
         return due
 
     def _fingerprint(self, iteration: int) -> str | None:
@@ -101,6 +121,8 @@ class Study:
                 return hashlib.file_digest(file, "sha256").hexdigest()
         except FileNotFoundError:
             return None
+        except OSError:
+            return "unreadable"
 
     def _analyse(self, iteration: int, fingerprint: str, *, keeps_matrix: bool) -> None:
         path = self._subject.checkpoints[iteration]
@@ -109,6 +131,8 @@ class Study:
         except FileNotFoundError:  # A run that is still training has removed it.
             console.warn(f"{path} has gone, and is left out.")
             return
+        except OSError as error:
+            diagnosis = Diagnosis(f"its file cannot be read ({error.strerror or error})")
         except DamagedFileError as error:
             diagnosis = Diagnosis(error.message.replace(str(path), "its file").rstrip("."))
         else:
@@ -135,7 +159,9 @@ class Study:
 
     def _write_features(self) -> None:
         iterations = list(self._diagnoses)[:_MATRICES_KEPT]
-        matrices = (saved and saved[1].matrix for saved in map(self._results.cached, iterations))
+        matrices = (
+            cached[1].matrix if cached else None for cached in map(self._results.cached, iterations)
+        )
         shape = (len(iterations), self._num_states, self._probe.num_features)
         # Rounding a residual to float32 would change its rank.
         dtype = np.float32 if self._residual_gamma is None else np.float64
@@ -150,7 +176,7 @@ class Study:
         )
         agent = type(subject.agent).__name__.removesuffix("Agent")
         played = f" on {subject.game}" if subject.game else ""
-        title = f"{agent}{played}: {matrix} of {self._num_states:,} states"
+        title = f"{agent}{played}: {matrix} of {self._states_label}"
         spectra = {
             i: d.singular_values
             for i, d in self._diagnoses.items()

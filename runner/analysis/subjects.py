@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from agents.replay_agent import ReplayAgent
 from replay import storage
@@ -17,6 +18,10 @@ from runner.envs.factory import EnvFactory
 from runner.run_directory import RunDirectory
 
 BEFORE_TRAINING = -1
+
+_K, _V = TypeVar("_K"), TypeVar("_V")
+# Beside a network's own settings, only these change what the analysis finds.
+_SHAPING = ("network", "stack_size", "num_atoms", "vmin", "vmax", "input_bounds")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,18 +44,49 @@ class Subject:
     read_weights: Callable[[Path], Tree]
     returns: list[Tree]  # Rows like those of metrics.jsonl.
 
+    def describe_network(self) -> Tree:
+        """Its settings can change the features of the same weights, as input bounds do."""
+        network = self.agent.learner.network
+        names = [name for name in network.__dataclass_fields__ if name not in ("parent", "name")]
+        fields = {name: resolved_config.as_text(getattr(network, name)) for name in names}
+        return {"class": type(network).__name__, **fields}
+
+
+def same_game(name: str, other: str) -> bool:
+    first, second = (emulators.find_game(n) or n.split("-v")[0] for n in (name, other))
+    return first == second
+
+
+def first_that_opens(read: Callable[[_K], _V], candidates: Sequence[_K], *, warn: bool) -> _V:
+    """Passes over damaged and missing files. If all are, it raises the first one's error."""
+    failures: list[UserError] = []
+    for candidate in candidates:
+        try:
+            result = read(candidate)
+        except (DamagedFileError, MissingFileError) as error:
+            failures.append(error)
+            continue
+        for failure in failures if warn else ():
+            console.warn(f"{failure.message} An earlier one is used.")
+        return result
+    raise failures[0]
+
 
 def find_runs(path: Path) -> list[Path]:
     """`path` if it is a run or its checkpoints folder, and else every run inside it."""
     if not path.is_dir():
-        raise MissingFileError(f"There is no directory {path}.")
-    runs = []
-    for name, children, _ in os.walk(path):
+        hint = " Name the run's directory, not one of its files." if path.exists() else ""
+        raise MissingFileError(f"There is no directory {path}.{hint}")
+    runs, seen = [], set()
+    for name, children, _ in os.walk(path, followlinks=True):
         children.sort()
         folder = Path(name)
-        if _our_run(folder) or _dopamine_folder(folder):
+        if folder.resolve() in seen:
+            children.clear()
+        elif _our_run(folder) or _dopamine_folder(folder):
             runs.append(folder)
             children.clear()
+        seen.add(folder.resolve())
     if not runs:
         raise MissingFileError(f"{path} holds no run: no run.json, and no ckpt.N of Dopamine's.")
     return runs
@@ -75,11 +111,20 @@ def _dopamine_folder(path: Path) -> Path | None:
 
 def _open_ours(run: RunDirectory, hints: Hints) -> Subject:
     game = run.description()["protocol"]["game"]
-    if hints.game and (emulators.find_game(hints.game) or hints.game) != game:
+    if hints.game and not same_game(hints.game, game):
         raise SettingError(f"--game is {hints.game}, and the run in {run.root} played {game}.")
     with agent_factory.configured_as(run, hints.gin_files, hints.gin_bindings):
         agent = agent_factory.build_agent(run)
-        _report_unused(hints, beyond=run.description()["settings"])
+        if hints.gin_files or hints.gin_bindings:
+            config = resolved_config.resolve({})
+            changed = config.changes_from(run.description()["settings"]) | config.without_effect
+            network = f"{type(agent.learner.network).__name__}."
+            own = run.description()["settings"]
+            _report_unused(
+                n
+                for n in changed
+                if not n.startswith(network) and (n not in own or n in config.values)
+            )
     if hints.agent_name and dopamine_checkpoints.AGENT_NAMES.get(hints.agent_name) is not type(
         agent
     ):
@@ -90,18 +135,21 @@ def _open_ours(run: RunDirectory, hints: Hints) -> Subject:
     checkpoints: dict[int, Path | None] = dict(run.weights_by_iteration())
     if run.weights("init").exists():
         checkpoints[BEFORE_TRAINING] = run.weights("init")
+    if paths := [path for path in checkpoints.values() if path]:
+        # Bindings that do not fit the weights must fail before anything is written.
+        agent.learner.load_weights(first_that_opens(_our_weights, paths, warn=False))
     returns = _returns(lambda: metrics.read(run.metrics))
-    return Subject(
-        run.root, agent, game, checkpoints, lambda p: storage.load_tree(p)["params"], returns
-    )
+    return Subject(run.root, agent, game, checkpoints, _our_weights, returns)
+
+
+def _our_weights(path: Path) -> Tree:
+    return storage.load_tree(path)["params"]
 
 
 def _open_dopamines(folder: Path, hints: Hints) -> Subject:
     files = dopamine_checkpoints.find(folder)
-    weights = _first_readable(list(files.values()))
+    weights = first_that_opens(dopamine_checkpoints.read_weights, list(files.values()), warn=False)
     game, num_actions = dopamine_checkpoints.guess_game(weights), None
-    if game and not hints.game:
-        console.say(f"By its input size this is {game}. If it is not, pass --game.")
     with gin_state.preserved():
         gin_files.load(hints.gin_files, hints.gin_bindings)
         if name := hints.game:
@@ -115,7 +163,16 @@ def _open_dopamines(folder: Path, hints: Hints) -> Subject:
         agent = dopamine_checkpoints.build_agent(
             weights, hints.agent_name, game, num_actions, hints.seed
         )
-        _report_unused(hints, beyond=())
+        _report_unused(
+            f"{gin_state.short_name(name)}.{parameter}"
+            for (_, name), parameters in gin_state.bound.items()
+            for parameter in parameters
+        )
+        if getattr(agent.learner.network, "input_bounds", None):
+            console.say(
+                f"Inputs are rescaled as in Dopamine's files for {game}. If the run's were not, "
+                "pass --gin_bindings=MLPNetwork.input_bounds=None."
+            )
 
     root = folder.resolve().parent if folder.resolve().name == "checkpoints" else folder
     returns = _returns(lambda: dopamine_logs.read_returns(root / "logs"))
@@ -129,15 +186,6 @@ def _open_dopamines(folder: Path, hints: Hints) -> Subject:
     )
 
 
-def _first_readable(paths: list[Path]) -> Tree:
-    for path in paths[:-1]:
-        try:
-            return dopamine_checkpoints.read_weights(path)
-        except DamagedFileError:
-            continue  # It is named when its turn comes.
-    return dopamine_checkpoints.read_weights(paths[-1])
-
-
 def _returns(read: Callable[[], list[Tree]]) -> list[Tree]:
     try:
         return read()
@@ -146,8 +194,6 @@ def _returns(read: Callable[[], list[Tree]]) -> list[Tree]:
         return []
 
 
-def _report_unused(hints: Hints, beyond: Sequence[str]) -> None:
-    if hints.gin_files or hints.gin_bindings:
-        for name in resolved_config.resolve({}).without_effect:
-            if name not in beyond:
-                console.warn(f"{name} has no effect: the analysis does not read it.")
+def _report_unused(bindings: Iterable[str]) -> None:
+    if unused := [name for name in bindings if name.rsplit(".", 1)[-1] not in _SHAPING]:
+        console.warn(f"These have no effect on the analysis: {', '.join(unused)}.")

@@ -12,18 +12,18 @@ from replay.storage import Tree
 from runner.analysis import measures
 from runner.analysis.probe import Diagnosis
 
-# The two traps: a column that flags the checkpoints where it applies, and what to tell the user.
+# The column that flags the checkpoints where a trap applies, and what to tell the user.
 TRAPS = {
     "rank_counts_rounding": (
-        "the rank is above the relative rank, so it may count float32 rounding and make "
-        "coherence look small"
+        "the rank counts singular values that are small enough to be float32 rounding. "
+        "The relative rank does not"
     ),
     "one_state_dominates": (
         "one state has a direction to itself, which pins the effective dimension at n. "
         "The leverage quantiles say more"
     ),
+    "collapsed": "the features are all zero, so coherence and the norms mean nothing",
 }
-_NEARLY_ONE = 0.999
 _SHOWN = {
     "iteration": "iteration",
     "train_average_return": "return",
@@ -45,16 +45,15 @@ def rows(diagnoses: dict[int, Diagnosis], returns: list[Tree]) -> list[Tree]:
         for name in ("train_average_return", "eval_average_return"):
             row[name] = by_iteration.get(iteration, {}).get(name)
         row |= {"coherence": None} | diagnosis.measures | {"policy_change": None}
-        if diagnosis.norms is not None and diagnosis.greedy_actions is not None:
+        if diagnosis.greedy_actions is not None:
             if previous_actions is not None:
                 row["policy_change"] = measures.policy_change(
                     diagnosis.greedy_actions, previous_actions
                 )
             previous_actions = diagnosis.greedy_actions
-            row["rank_counts_rounding"] = int(row["rank"] > max(row["relative_rank"], 1))
-            row["one_state_dominates"] = int(diagnosis.norms.max() > _NEARLY_ONE)
+            row |= diagnosis.traps
         table.append(row)
-    names = max(table, key=len)
+    names = max(table, key=len)  # A checkpoint with a problem lacks the measures.
     return [
         {name: math.nan if row.get(name) is None else row[name] for name in names} for row in table
     ]

@@ -30,6 +30,7 @@ _ATARI_LAYERS = {
     "Dense_0": "dense_0",
     "Dense_1": "head",
 }
+_CLASSIC_ACTIONS = {"CartPole": 2, "Acrobot": 3, "MountainCar": 3}
 _MOST_ATARI_ACTIONS = 18
 _USUAL_ATOMS = (51, 201)
 
@@ -79,11 +80,14 @@ def _our_names(layers: list[str], path: Path) -> dict[str, str]:
 
 
 def guess_game(weights: Tree) -> str | None:
-    """A classic control task is told by the size of its observations."""
+    """A classic control task is told by the sizes of its observations and actions."""
     if "conv_0" in weights:
         return None
-    size = len(weights["dense_0"]["kernel"])
-    return next((game for game, (lows, _) in INPUT_BOUNDS.items() if len(lows) == size), None)
+    inputs, outputs = len(weights["dense_0"]["kernel"]), len(weights["head"]["bias"])
+    for game, num_actions in _CLASSIC_ACTIONS.items():
+        if inputs == len(INPUT_BOUNDS[game][0]) and outputs / num_actions in (1, *_USUAL_ATOMS):
+            return game
+    return None
 
 
 def build_agent(
@@ -132,5 +136,5 @@ def _count_atoms(
     raise SettingError(
         f"The network has {outputs} outputs, which is not "
         f"{' or '.join(map(str, candidates))} for each action{played}. Check --game and "
-        "--agent_name. For a Rainbow with other atoms, give both."
+        "--agent_name. For a Rainbow with other atoms, give both. QR-DQN cannot be analysed."
     )

@@ -140,6 +140,35 @@ def test_results_of_other_settings_are_moved_aside_whole(run, diagnosed, change,
     assert len(diagnosed) == 16
     assert snapshot(output.folder / "earlier_1") | {".lock": b""} == before
     assert "earlier_1" in capsys.readouterr().err
+    shutil.rmtree(run / "replay")
+    assert snapshot(analyse(run).folder).items() >= before.items()  # They come back when asked for.
+    assert len(diagnosed) == 16
+
+
+def test_a_short_live_run_keeps_its_first_states_in_both_modes(run, diagnosed):
+    assert coherence.main([f"--checkpoint_dir={run}"]) == 0
+    train_cartpole(run, *SETTINGS, "Runner.num_iterations = 8")
+    assert coherence.main([f"--checkpoint_dir={run}"]) == 0
+    assert len(diagnosed) == 9
+    assert coherence.main([f"--checkpoint_dir={run}", "--residual_td"]) == 0
+    (folder,) = (run / "coherence").iterdir()
+    assert (folder / "residual_states.npz").read_bytes() == (folder / "states.npz").read_bytes()
+
+
+def test_what_has_no_effect_is_reported_and_a_shorter_run_drops_later_results(
+    run, no_plots, capsys
+):
+    analyse(run, "--gin_bindings=DQNAgent.gamma=0.5", "--run_number=4", "--gamma=0.5")
+    errors = capsys.readouterr().err
+    for words in (
+        "on the analysis: DQNAgent.gamma.",
+        "--run_number has no effect",
+        "--gamma has no effect",
+    ):
+        assert words in errors
+    for iteration in range(2, 7):
+        (run / f"checkpoints/weights.{iteration}.safetensors").unlink()
+    assert analyse(run)["checkpoints.npy"].tolist() == [-1, 0, 1]
 
 
 def test_damaged_and_non_finite_checkpoints_are_named_and_get_nan(run, capsys):
@@ -176,14 +205,20 @@ def test_the_traps_are_flagged(run, no_plots, capsys):
     )
     storage.save_tree(run / "checkpoints/weights.0.safetensors", weights)
     assert analyse(run).column("rank_counts_rounding")[:2].tolist() == [0, 1]
-    assert "may count float32 rounding" in capsys.readouterr().err
+    assert "small enough to be float32 rounding" in capsys.readouterr().err
+
+    weights["params"]["dense_1"]["kernel"] *= -1
+    weights["params"]["dense_1"]["bias"] = np.zeros(16, np.float32)
+    storage.save_tree(run / "checkpoints/weights.0.safetensors", weights)
+    assert analyse(run).column("collapsed")[:2].tolist() == [0, 1]
 
 
 def test_a_sweep_is_compared_on_the_same_states_and_one_failure_stops_no_other(
     run, no_plots, capsys
 ):
     given = analyse(run).folder / "states.npz"
-    train_cartpole("sweep/b/rainbow", "Runner.num_iterations = 1", agent="rainbow")
+    Path("sweep/b").mkdir(parents=True)
+    Path("sweep/b/rainbow").symlink_to(train_cartpole("elsewhere", agent="rainbow").resolve())
     shutil.copytree(run, "sweep/a", ignore=shutil.ignore_patterns("config.gin", "coherence"))
     assert coherence.main(["--checkpoint_dir=sweep", f"--states={given}"]) == 1
     assert "1 of 2 runs were not analysed: sweep/a." in capsys.readouterr().err
@@ -245,7 +280,8 @@ def test_a_dataset_root_gives_the_run_that_the_directory_is_named_for(run, no_pl
         (["--game=Pong"], "played CartPole-v1"),
         (["--agent_name=jax_rainbow"], "has a DQNAgent"),
         (["--residual_td", "0"], "'0' belongs to no flag"),
-        (["--gamma=2"], "gamma"),
+        (["--gamma=nan", "--residual_td"], "gamma"),
+        (["--gin_bindings=MLPNetwork.hidden_units=32"], "do not fit"),
     ],
 )
 def test_a_mistake_is_explained_before_anything_is_written(run, flags, message, capsys):

@@ -58,12 +58,17 @@ def test_a_classic_control_run_with_its_own_replay_and_log(outputs, flags, capsy
     write_checkpoint(10, cartpole(outputs, 10))
     Path("run/checkpoints/ckpt.1").write_bytes(Path("run/checkpoints/ckpt.2").read_bytes()[:500])
     write_shard(Path("run/checkpoints"), 10, np.random.default_rng(0).normal(size=(100, 4, 1)))
+    write_shard(Path("run/checkpoints"), 11, np.random.default_rng(1).normal(size=(100, 4, 1)))
+    cut = Path("run/checkpoints/$store$_observation_ckpt.11.gz")
+    cut.write_bytes(cut.read_bytes()[:1500])
     Path("run/logs").mkdir()
     log = {f"iteration_{k}": {"train_average_return": [np.float64(k * 10)]} for k in (10, 2)}
     Path("run/logs/log_10").write_bytes(pickle.dumps(log, 2))
 
     output = analyse("run", *flags)
-    assert "ckpt.1 gets NaN" in capsys.readouterr().err
+    errors = capsys.readouterr().err
+    assert "ckpt.1 gets NaN" in errors
+    assert "observation_ckpt.11.gz is cut off" in errors
     assert output["checkpoints.npy"].tolist() == [-1, 1, 2, 10]
     assert output.column("train_average_return")[2:].tolist() == [20, 100]
     for place, seed in [(2, 2), (3, 10)]:

@@ -219,3 +219,21 @@ def test_the_real_cut_off_save(dopamine_files):
 def test_the_real_replay_without_observations(dopamine_files):
     with pytest.raises(FileNotFoundError, match=r"lacks \$store\$_observation_ckpt\.4\.gz"):
         real(dopamine_files, "metrics-2023", None, (84, 84))
+
+
+def test_padding_is_no_transition_when_the_stack_was_larger(tmp_path):
+    rng, model, theirs = np.random.default_rng(0), NaiveReplay(4, 1, 0.5, 1), DopamineBuffer(200, 4)
+    for _ in range(80):
+        model.step(rng, theirs)
+    theirs.save(tmp_path, 0)
+    write_array(tmp_path, "invalid_range", 0, np.arange(5))
+    replay = FixedReplayBuffer(tmp_path, 0, (2,), 1, 200, 8, observation_dtype=np.int32)
+    expected = sorted(state[-1:] for state, *_ in model.transitions().values())
+    assert [state for state, *_ in everything(replay)] == expected
+
+
+def test_an_empty_shard_is_left_out(tmp_path):
+    marked_shard(tmp_path, 0)
+    write_shard(tmp_path, 1, np.zeros((20, 2), np.uint8), add_count=0)
+    with pytest.warns(UserWarning, match="has no rows"):
+        assert {open_bytes(tmp_path, seed=seed).loaded_suffixes[0] for seed in range(6)} == {0}

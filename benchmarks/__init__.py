@@ -1,0 +1,1 @@
+"""Measurements behind docs/performance.md. Run each with `python -m`, on an idle machine."""

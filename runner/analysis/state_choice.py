@@ -1,0 +1,92 @@
+"""Which states an analysis uses: given ones, random ones, those of an earlier call, or new ones."""
+
+import dataclasses
+from pathlib import Path
+
+from replay.errors import DamagedFileError, MissingFileError, SettingError
+from replay.storage import Tree
+from runner import console
+from runner.analysis import replay_folder, states
+from runner.analysis.results import saved_states_files
+from runner.analysis.states import States
+from runner.analysis.subjects import Subject
+
+DEFAULT_COUNT = 2048
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StateChoice:
+    count: int | None  # If None, the default, or as many as there are.
+    file: Path | None
+    random: bool
+    replay_dir: Path | None
+    run_number: str | None
+    num_buffers: int
+    replay_capacity: int
+    seed: int
+
+    def source(self, subject: Subject) -> Tree:
+        """Calls with the same source share their states."""
+        if self.file:
+            return {"states": str(self.file.resolve())}
+        if self.random:
+            return {"debug_mode": True, "seed": self.seed}
+        return {
+            "replay_dir": self.replay_dir and str(self.replay_dir.resolve()),
+            "game": subject.game,
+            "run_number": self.run_number,
+            "num_buffers": self.num_buffers,
+            "replay_capacity": self.replay_capacity,
+            "seed": self.seed,
+        }
+
+    def states(self, run: Path, subject: Subject, *, residual: bool) -> States:
+        if self.file:
+            return self._sized(self._load(self.file, subject))
+        # A live run's replay moves on, so the states of an earlier call are taken up again.
+        sizes = [self.count] if self.count else range(DEFAULT_COUNT, 0, -1)
+        for path in saved_states_files(run, sizes, self.source(subject), residual=residual):
+            try:
+                return self._sized(self._load(path, subject))
+            except (DamagedFileError, MissingFileError) as error:
+                console.warn(f"{error.message} It is not used.")
+        if self.random:
+            return states.random_states(subject.agent, self.count or DEFAULT_COUNT, self.seed)
+        return self._sized(self._sample(subject))
+
+    def _load(self, path: Path, subject: Subject) -> States:
+        loaded = states.load(path)
+        loaded.require_fit(subject.agent, subject.game, path)
+        return loaded
+
+    def _sample(self, subject: Subject) -> States:
+        run_number = self.run_number or subject.root.resolve().name.rsplit("_", 1)[-1]
+        choice = replay_folder.choose(self.replay_dir or subject.root, subject.game, run_number)
+        if self.run_number not in (None, choice.folder.resolve().parent.name):
+            console.warn(
+                "--run_number has no effect: --replay_dir is not a dataset of several runs."
+            )
+        console.say(f"Drawing states from {choice.folder}")
+        return states.sample(
+            choice,
+            subject.agent,
+            subject.game,
+            count=self.count or DEFAULT_COUNT,
+            num_buffers=self.num_buffers,
+            replay_capacity=self.replay_capacity,
+            seed=self.seed,
+        )
+
+    def _sized(self, available: States) -> States:
+        if self.count is None:
+            if len(available) != DEFAULT_COUNT:
+                console.say(
+                    f"Using {len(available):,} states. --batch_size asks for another number."
+                )
+            return available
+        if len(available) < self.count:
+            raise SettingError(
+                f"--batch_size is {self.count:,}, and there are only {len(available):,} states. "
+                "Lower it, or read more with --num_buffers and --replay_capacity."
+            )
+        return available.first(self.count)
