@@ -1,15 +1,7 @@
-"""The agents, and the protocols that a network or a loss implements."""
+"""The agents, and the protocols that a user implements."""
 
 from agents.dqn import DQNAgent
-from agents.protocols import Agent, Loss, LossOutput, NetworkOutput, Transitions
+from agents.protocols import Agent, NetworkOutput
 from agents.rainbow import RainbowAgent
 
-__all__ = [
-    "Agent",
-    "DQNAgent",
-    "Loss",
-    "LossOutput",
-    "NetworkOutput",
-    "RainbowAgent",
-    "Transitions",
-]
+__all__ = ["Agent", "DQNAgent", "NetworkOutput", "RainbowAgent"]

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from flax import linen as nn
 
-from agents import xla
+from agents import gin_state, xla
 from agents.protocols import Loss, NetworkOutput, Transitions
 from replay.errors import SettingError
 from replay.storage import Tree
@@ -37,6 +37,8 @@ class Learner:
         seed: np.random.SeedSequence,
     ) -> None:
         self.network = network
+        # Tracing comes later, when a notebook may have bound other things.
+        self._bindings = gin_state.Snapshot()
         self._loss = loss
         self._optimizer = optimizer
         self._update = xla.jit(self._updated, donate_argnums=0)
@@ -45,7 +47,8 @@ class Learner:
         )
 
     def apply(self, params: Any, states: jax.Array) -> NetworkOutput:
-        output: Any = self.network.apply({"params": params}, states)
+        with self._bindings.in_force():
+            output: Any = self.network.apply({"params": params}, states)
         return output
 
     def update(self, batch: Transitions, weights: np.ndarray) -> UpdateResult:
@@ -66,7 +69,8 @@ class Learner:
         key: jax.Array,
     ) -> tuple[jax.Array, UpdateResult]:
         online, target = (functools.partial(self.apply, p) for p in (params, target_params))
-        output = self._loss(online, target, batch, key)
+        with self._bindings.in_force():
+            output = self._loss(online, target, batch, key)
         total = jnp.mean(weights * output.per_sample) + output.batch_term
         return total, UpdateResult(output.per_sample, {"loss": total, **output.metrics})
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 
 from agents.protocols import NetworkOutput
@@ -83,7 +84,8 @@ def _head(
 
 def _rescale(states: jax.Array, bounds: Sequence[Sequence[float]]) -> jax.Array:
     size = math.prod(states.shape[1:-1])
-    if [len(side) for side in bounds] != [size, size]:
+    is_pair = [np.shape(side) for side in bounds] == [(size,)] * 2 if np.iterable(bounds) else False
+    if not is_pair or not np.less(bounds[0], bounds[1]).all():
         raise SettingError(
             f"MLPNetwork.input_bounds must be None, or a pair (lows, highs) of {size} numbers each."
         )

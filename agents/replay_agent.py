@@ -31,6 +31,7 @@ from replay.storage import PathLike, Tree
 
 FROM_ENVIRONMENT = ("num_actions", "observation_shape", "observation_dtype", "num_envs", "seed")
 _SAVE_FILE = "agent.safetensors"
+_REPLAY_FOLDER = "agent_replay"  # Not "replay": saving into a run must leave the run's alone.
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -209,14 +210,14 @@ class ReplayAgent(abc.ABC):
 
     def save(self, directory: PathLike, *, with_replay: bool = True) -> None:
         """Writes all that shapes the agent's future into `directory`."""
-        segments = archive.ReplayArchive(Path(directory, "replay"))
+        segments = archive.ReplayArchive(Path(directory, _REPLAY_FOLDER))
         state = self.state(segments if with_replay else None)
         storage.save_tree(Path(directory, _SAVE_FILE), state)
         segments.prune(archive.files_named(state["replay"]) if with_replay else ())
 
     def load(self, directory: PathLike, *, with_replay: bool = True) -> None:
         """Takes up what `save` wrote. Without the saved replay, the agent's own is emptied."""
-        segments = archive.ReplayArchive(Path(directory, "replay"))
+        segments = archive.ReplayArchive(Path(directory, _REPLAY_FOLDER))
         self.load_state(
             storage.load_tree(Path(directory, _SAVE_FILE)), segments if with_replay else None
         )

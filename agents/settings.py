@@ -29,6 +29,7 @@ PositiveCount = Annotated[int, Range("a whole number, 1 or more", 1)]
 Fraction = Annotated[float, Range("a number from 0 to 1", 0, 1)]
 NonNegative = Annotated[float, Range("a number, 0 or more", 0)]
 Positive = Annotated[float, Range("a number above 0", math.ulp(0))]
+Decay = Annotated[float, Range("a number from 0 to below 1", 0, math.nextafter(1, 0))]
 Number = Annotated[float, Range("a finite number")]
 
 
@@ -48,12 +49,21 @@ def configurable(name: str | None = None, *, fixed: Sequence[str] = ()) -> Calla
 
 def _checking(label: str, function: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(function)
+    is_method = "self" in signature.parameters
 
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            given = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            if len(args) > is_method or kwargs.keys() - gin.get_bindings(label).keys():
+                raise
+            raise SettingError(
+                f"{label} was called too early ({error}). Write @{label} without brackets."
+            ) from None
         values = {
             name: check(f"{label}.{name}", value, signature.parameters[name].annotation)
-            for name, value in signature.bind(*args, **kwargs).arguments.items()
+            for name, value in given.items()
         }
         return function(*list(values.values())[: len(args)], **{n: values[n] for n in kwargs})
 

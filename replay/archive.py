@@ -1,5 +1,9 @@
-"""Incremental checkpoints of a compressed buffer: each save writes only the rows that are new."""
+"""Incremental checkpoints of a compressed buffer: each save writes only the rows that are new.
 
+This is the buffer's other half, and the one module that uses its private members.
+"""
+
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 
@@ -7,6 +11,7 @@ import numpy as np
 
 from replay import segments, storage
 from replay.circular_replay_buffer import ReplayBuffer
+from replay.errors import DamagedFileError, MissingFileError
 from replay.storage import Tree
 
 
@@ -18,6 +23,7 @@ class ReplayArchive:
 
     def __init__(self, directory: Path, *, keep: bool = False, game: str | None = None) -> None:
         self._directory = directory
+        self.skips_damage = False  # Whether `restore` goes on without an unreadable segment.
         self._keep = keep
         self._game = game
         self._live: list[Tree] = []  # The segments with rows that the buffer still holds.
@@ -42,15 +48,23 @@ class ReplayArchive:
         """Fills a new buffer."""
         rings, columns = buffer._rings, buffer._raw_columns()
         counts = saved["buffer"]["counts"]
+        live = []
         for entry in saved["live"]:
-            segment = segments.read(self._directory / entry["name"], entry["checksum"])
+            try:
+                segment = segments.read(self._directory / entry["name"], entry["checksum"])
+            except (DamagedFileError, MissingFileError) as error:
+                if not self.skips_damage:
+                    raise
+                warnings.warn(f"{error.message} The replay goes on without its rows.", stacklevel=2)
+                continue
+            live.append(entry)
             for stream, whole in enumerate(segment.stretches):
                 stretch = whole.since(counts[stream] - rings.size)
                 slots = rings.slots(stream, stretch.start, stretch.stop)
                 for name, column in columns.items():
                     column[slots] = stretch.columns[name]
         buffer._load_state(saved["buffer"])
-        self._live, self._written = list(saved["live"]), counts.copy()
+        self._live, self._written = live, counts.copy()
         self._kept = sorted(files_named(saved)) if self._keep else list(saved["kept"])
 
     def prune(self, named: Collection[str]) -> None:

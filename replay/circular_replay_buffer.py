@@ -144,6 +144,8 @@ class ReplayBuffer:
 
     def _newest_kind(self, stream: int) -> int:
         self._require_fit()
+        if not 0 <= stream < len(self._rings):
+            raise ValueError(f"stream is {stream}, and the buffer has {len(self._rings)}.")
         return int(self._kinds[self._rings.slot(stream, int(self._rings.counts[stream]) - 1)])
 
     def _write(self, stream: int, kind: int, values: list[Any]) -> None:

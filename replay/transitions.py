@@ -85,7 +85,7 @@ def gather(store: Mapping[str, Any], windows: np.ndarray, stack_size: int, gamma
     return _batch_type(extras)(
         np.moveaxis(frames[:, :stack_size], 1, -1),
         store["action"][slots],
-        returns.astype(rewards.dtype),
+        returns.astype(np.promote_types(rewards.dtype, np.float32)),
         np.moveaxis(next_frames, 1, -1),
         store["action"][next_slots],
         store["reward"][next_slots],

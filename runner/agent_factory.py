@@ -1,23 +1,24 @@
 """Makes the agent that gin names, new or with a run's saved weights."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import gin
 from gymnasium import spaces
 
-from agents import DQNAgent, RainbowAgent
+from agents import DQNAgent, RainbowAgent, gin_state
 from agents.replay_agent import ReplayAgent
 from agents.settings import configurable
 from replay import storage
 from replay.errors import MissingFileError, SettingError, suggestion
 from replay.storage import PathLike, Tree
-from runner import checkpoints, console, gin_files, gin_state
+from runner import checkpoints, console, gin_files
 from runner.run_directory import RunDirectory
 
 AGENTS: dict[str, type[ReplayAgent]] = {"dqn": DQNAgent, "rainbow": RainbowAgent}
+_NOT_FOR_ACTING = (".create_environment_fn", ".epsilon_fn", ".optimizer")
 
 
 def agent_class(name: str | None) -> type[ReplayAgent]:
@@ -65,14 +66,26 @@ def configured_as(
     folders = [Path(folder).resolve() for folder in run.description()["imports"].values() if folder]
     folders = [folder for folder in folders if not folder.is_relative_to(run.root.resolve())]
     folders += [path.parent for path in more_files]
-    with gin_state.preserved():
+    with gin_state.Snapshot().in_force():
         gin_files.load([run.config, *more_files], more_bindings, module_folders=folders)
         yield
+
+
+def require_saved(run: RunDirectory, matters: Callable[[str], bool]) -> None:
+    """Refuses a run whose config.gin lacks a setting that matters, unless it is bound now."""
+    for name, value in run.description()["settings"].items():
+        owner, parameter = name.rsplit(".", 1)
+        if value.startswith("<") and matters(name) and parameter not in gin.get_bindings(owner):
+            raise SettingError(
+                f"{name} was {value} when {run.root} was trained, so it cannot be rebuilt. Make it "
+                f"@gin.configurable in a module, then import and bind it in {run.config}."
+            )
 
 
 def build_agent(run: RunDirectory, seed: int | None = None) -> ReplayAgent:
     """The run's agent before any training. Call it inside `configured_as`."""
     seed = gin.query_parameter("Runner.seed") if seed is None else seed
+    require_saved(run, lambda name: not name.endswith(_NOT_FOR_ACTING))
     return create_agent(SavedSpaces(**run.description()["spaces"]), seed=seed)
 
 

@@ -51,7 +51,8 @@ class Checkpoints:
             self._number, self._segments = number, archive.files_named(state["agent"]["replay"])
             return state
 
-        if problems or directory.weights_by_iteration() or directory.replay.exists():
+        has_metrics = directory.metrics.exists() and directory.metrics.stat().st_size
+        if problems or has_metrics or directory.weights_by_iteration() or directory.replay.exists():
             causes = dict.fromkeys(
                 problems or [f"{directory.checkpoints} has no {_STATE_FILE.format('N')}."]
             )
@@ -59,7 +60,8 @@ class Checkpoints:
                 "\n".join(
                     [f"The run in {directory.root} has no whole save to resume from.", *causes]
                 )
-                + "\nRestore the files from a copy, or start again in another --base_dir."
+                + "\nRestore the files from a copy, or start again in another --base_dir. "
+                "If only the replay is hurt, Runner.skip_damaged_replay = True uses the rest of it."
             )
         return None
 

@@ -16,12 +16,13 @@ from agents import seeds
 from agents.replay_agent import ReplayAgent
 from replay.errors import SettingError
 from runner import agent_factory, cli, console, flag_bindings, video
+from runner.envs.emulators import same_game
 from runner.envs.factory import EnvFactory
 from runner.envs.resumable import History
 from runner.evaluation import evaluation_rule
 from runner.loop import Loop
 from runner.run_directory import RunDirectory, explaining_write_errors
-from runner.stop_rules import Rule
+from runner.stop_rules import EpisodesWithinSteps, Rule
 
 _DEFAULT_EPISODES = 10
 
@@ -54,15 +55,21 @@ def _evaluate(options: flags.FlagValues) -> None:
     with agent_factory.configured_as(run):
         agent = agent_factory.build_agent(run, options.seed)
         agent.learner.load_weights(weights["params"])
+        agent_factory.require_saved(run, lambda name: name.endswith(".create_environment_fn"))
         if options.game:
             flag_bindings.bind_game(cli.unquote(options.game))
         envs = EnvFactory(flag_bindings.runner_setting("create_environment_fn"))
+        if options.game and not same_game(cli.unquote(options.game), envs.name):
+            raise SettingError(f"--game has no effect: this run's own function makes {envs.name}.")
         _require_same_spaces(agent, envs)
         if options.video:
             video.require_recordable(cli.path(options.video), envs)
 
         first = _play(agent, envs, rule, options)
         episodes = rule.episodes()
+        is_partial = isinstance(rule, EpisodesWithinSteps) and not rule.leading
+        if is_partial:
+            console.warn(f"No episode ended in {options.steps:,} steps. This is the return so far.")
         result = {
             "game": envs.name,
             "iteration": weights["iteration"],
@@ -73,6 +80,7 @@ def _evaluate(options: flags.FlagValues) -> None:
             "stdev": statistics.stdev(episodes.returns) if len(episodes.returns) > 1 else 0.0,
             "min": min(episodes.returns),
             "max": max(episodes.returns),
+            "partial": is_partial,
             **episodes._asdict(),
         }
         print(

@@ -12,9 +12,9 @@ import charset_normalizer
 import gin
 from gin import config_parser
 
+from agents import gin_state
 from replay.errors import MissingFileError, SettingError, suggestion
 from replay.storage import PathLike
-from runner import gin_state
 
 # Found by path, since a user's own `configs` package may come first on sys.path.
 PACKAGED_CONFIGS = Path(__file__).resolve().parent.parent / "configs"

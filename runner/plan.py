@@ -27,7 +27,8 @@ class Plan:
     num_eval_envs: PositiveCount | None = None  # As num_envs.
     save_every_seconds: NonNegative = 600
     keep_replay: bool = False
-    keep_weights_every: PositiveCount = 1  # The newest are always there too.
+    keep_weights_every: PositiveCount = 1  # With k: iterations k-1, 2k-1, … and the newest.
+    skip_damaged_replay: bool = False  # Resume even if no save has all its replay.
 
     @property
     def evaluation_budget(self) -> int:

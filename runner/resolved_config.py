@@ -11,7 +11,7 @@ from typing import Any
 import gin
 import numpy as np
 
-from runner import gin_state
+from agents import gin_state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,15 +33,13 @@ class ResolvedConfig:
 
     def changes_from(self, earlier: Mapping[str, str]) -> dict[str, tuple[str, str]]:
         """Name -> (then, now). A setting that a later release added counts only if it is used."""
-        return {
-            name: (earlier.get(name, "unset"), value)
-            for name, value in self.values.items()
-            if (
-                _meaning(earlier[name]) != _meaning(value)
-                if name in earlier
-                else name not in self.at_default
-            )
-        }
+        changes = {}
+        for name, value in self.values.items():
+            if name not in earlier and name not in self.at_default:
+                changes[name] = ("unset", value)
+            elif name in earlier and _meaning(earlier[name]) != _meaning(value):
+                changes[name] = (earlier[name], value)
+        return changes
 
 
 def as_text(value: Any) -> str:
@@ -95,16 +93,18 @@ class _Resolver:
             self.read |= {(outer, name, key) for key in gin_state.bound.get((outer, name), {})}
         for parameter, value in values.items():
             setting = f"{_owner(scope, name)}.{parameter}"
-            self.values[setting] = self.text(value)
+            text = self.text(value)
             if value is defaults.get(parameter, inspect.Parameter.empty):
+                if text.startswith("<"):
+                    continue  # Gin cannot write it, and need not.
                 self.at_default.add(setting)
+            self.values[setting] = text
 
     def override(self, setting: str, value: Any) -> None:
-        text = self.text(value)
-        known = self.values.get(setting, "")
-        if _meaning(text) != _meaning(known) and not (
-            text.startswith("<") and known.startswith("@") and "/" in known
-        ):
+        text, known = self.text(value), self.values.get(setting, "")
+        # Gin wraps a scoped reference in a new function, which has no name to find it by.
+        is_scoped = text.startswith("<") and known.startswith("@") and "/" in known
+        if _meaning(text) != _meaning(known) and not is_scoped:
             self.values[setting] = text
             self.at_default.discard(setting)
 

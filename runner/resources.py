@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+import math
 import platform
 from pathlib import Path
 
@@ -55,7 +56,9 @@ class Needs:
     disk: float
 
 
-def estimate(agent: ReplayAgent, envs: EnvFactory, *, weight_files: int, kept_steps: int) -> Needs:
+def estimate(
+    agent: ReplayAgent, envs: EnvFactory, *, num_envs: int, weight_files: int, kept_steps: int
+) -> Needs:
     """Refuses a replay that will not fit, now and not hours into the run."""
     capacity = agent.replay_size.replay_capacity
     step_bytes = _PROBE_MARGIN * _compressed_frame_bytes(envs) + _ROW_BYTES
@@ -64,6 +67,13 @@ def estimate(agent: ReplayAgent, envs: EnvFactory, *, weight_files: int, kept_st
         for tree in (agent.learner.state.params, agent.learner.state)
     )
     fixed = _PROCESS_BYTES + 3 * learner  # A save holds two more copies for a moment.
+    state_bytes = 4 * math.prod(agent.state_shape)  # In float32.
+    fixed += (4 * agent.replay_size.batch_size + 2 * num_envs) * state_bytes
+    if fixed > memory_limit():
+        raise SettingError(
+            f"Without its replay the run needs about {console.size(fixed)} of memory, and there "
+            f"is {console.size(memory_limit())}. Lower ReplayBuffer.batch_size or Runner.num_envs."
+        )
     memory, limit = fixed + capacity * step_bytes, memory_limit()
     if memory > limit:
         fits = max(int((0.8 * limit - fixed) / step_bytes), 0)

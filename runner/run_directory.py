@@ -19,6 +19,7 @@ _CHANGEABLE = (
     "Runner.save_every_seconds",
     "Runner.keep_replay",
     "Runner.keep_weights_every",
+    "Runner.skip_damaged_replay",
 )
 _DESCRIBED = {"protocol", "spaces", "imports", "settings"}
 _WEIGHTS_FILE = "weights.{}.safetensors"
@@ -121,10 +122,9 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
 
 def _is_within(name: str | None, path: Path) -> bool:
     """Tells our own failures from those of a user's code, which keep their traceback."""
-    failed = Path(name or "").resolve()
-    return bool(name) and (
-        path.resolve().is_relative_to(failed) or failed.is_relative_to(path.resolve().parent)
-    )
+    failed, ours = Path(name or "").resolve(), path.resolve()
+    is_partial = failed == storage.partial_path(ours)
+    return bool(name) and (is_partial or failed.is_relative_to(ours) or ours.is_relative_to(failed))
 
 
 @contextlib.contextmanager

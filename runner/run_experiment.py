@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from agents import gin_state
+from agents.replay_agent import ReplayAgent
 from agents.settings import configurable
 from replay.storage import PathLike, Tree
 from runner import console, gin_files, resolved_config, resources
@@ -41,9 +43,10 @@ class Runner(Plan):
 
     def __post_init__(self) -> None:
         resolved_config.forget_earlier_builds(except_for=("Runner", "create_runner"))
+        self._bindings = gin_state.Snapshot()
         self._directory = RunDirectory(self.base_dir)
         self._envs = EnvFactory(self.create_environment_fn)
-        self.agent = create_agent(self._envs, num_envs=self.num_envs, seed=self.seed)
+        self.agent = self._create_agent()
 
         settings = {f"Runner.{f.name}": getattr(self, f.name) for f in dataclasses.fields(Plan)}
         settings["create_runner.schedule"] = settings.pop("Runner.schedule")
@@ -56,6 +59,7 @@ class Runner(Plan):
         self._needs = resources.estimate(
             self.agent,
             self._envs,
+            num_envs=self.num_envs + (self.num_eval_envs or self.num_envs),
             weight_files=self.num_iterations // self.keep_weights_every + 2,
             kept_steps=self.keep_replay * self.num_iterations * self.training_steps,
         )
@@ -67,18 +71,22 @@ class Runner(Plan):
         A signal to stop saves, then raises `SystemExit` or, for Ctrl-C, `KeyboardInterrupt`.
         """
         directory, description = self._directory, self._description()
-        with StopSignals() as signals, writing_to(directory.root):
+        with StopSignals() as signals, writing_to(directory.root), self._bindings.in_force():
             directory.require_same_run(self._config)  # Another process may have got here first.
-            directory.describe(description, self._config)
+            if not directory.run_json.exists():
+                directory.describe(description, self._config)
+                if self.agent.training_steps:  # Its directory was deleted, to start again.
+                    self.agent = self._create_agent()
             console.say(
                 f"{type(self.agent).__name__} on {self._envs.name}, seed {self.seed}, "
                 f"on {description['device']}, in {directory.root}"
             )
             with contextlib.closing(Session(self, directory, self.agent, self._envs)) as session:
                 session.resume_or_start()
+                directory.describe(directory.description(), self._config)
                 session.run(signals)
         console.say(
-            f"All {self.num_iterations} iterations are done. The results are in {directory.root}"
+            f"All {session.iterations_done} iterations are done. Results are in {directory.root}"
         )
 
     def preview(self) -> str:
@@ -88,6 +96,9 @@ class Runner(Plan):
             f"{self._config.text()}\n# Directory: {self._directory.root}\n"
             f"# Expected memory: {memory}\n# Expected disk: {disk}"
         )
+
+    def _create_agent(self) -> ReplayAgent:
+        return create_agent(self._envs, num_envs=self.num_envs, seed=self.seed)
 
     def _description(self) -> Tree:
         return {

@@ -34,7 +34,7 @@ class RunStatus:
         earlier = [score for row in self._rows[-_RECENT_EPISODES:] for score in row[key]]
         recent = (earlier + phase.rule.episodes().returns)[-_RECENT_EPISODES:]
         parts = [
-            f"{len(self._rows) + 1}/{self._plan.num_iterations} {phase.name} {spent:,}/{budget:,}",
+            f"Iteration {len(self._rows)}: {phase.name} {spent:,}/{budget:,}",
             f"{rate:,.0f} steps/s",
             f"return {np.mean(recent):.1f}" if recent else "no return yet",
             f"{console.duration(self._seconds_left(rate))} left",

@@ -1,5 +1,6 @@
 """One process's share of a run: it resumes, plays iterations, and saves."""
 
+import json
 import math
 import time
 
@@ -9,6 +10,7 @@ from agents import seeds
 from agents.replay_agent import ReplayAgent
 from replay import storage
 from replay.archive import ReplayArchive
+from replay.errors import DamagedFileError
 from replay.storage import Tree
 from runner import console, resources
 from runner.checkpoints import Checkpoints
@@ -48,20 +50,22 @@ class Session:
         self._rows: list[Tree] = []  # The metrics of each finished iteration.
         self._origin = self._saved_at = time.monotonic()
 
+    @property
+    def iterations_done(self) -> int:
+        return len(self._rows)
+
     def close(self) -> None:
         self._training.close()
         self._evaluation.close()
 
     def resume_or_start(self) -> None:
-        state = self._checkpoints.load_newest(
-            lambda s: self._agent.load_state(s["agent"], self._archive)
-        )
+        state = self._load_newest()
         if state is None:
             self._save_weights("init")
             self._save()
             return
 
-        self._rows = state["rows"]
+        self._rows = json.loads(state["rows"].tobytes())
         if len(self._rows) < self._plan.num_iterations:
             console.say(
                 f"Resuming in iteration {len(self._rows)}, at step {self._agent.training_steps:,}."
@@ -72,6 +76,18 @@ class Session:
             self._evaluation.restore(state["evaluation"])
         self._saved_at = time.monotonic()
         self._origin = self._saved_at - state["elapsed_seconds"]
+
+    def _load_newest(self) -> Tree | None:
+        def adopt(state: Tree) -> None:
+            self._agent.load_state(state["agent"], self._archive)
+
+        try:
+            return self._checkpoints.load_newest(adopt)
+        except DamagedFileError:
+            if not self._plan.skip_damaged_replay:
+                raise
+        self._archive.skips_damage = True
+        return self._checkpoints.load_newest(adopt)
 
     def run(self, signals: StopSignals) -> None:
         plan, training, evaluation = self._plan, self._training, self._evaluation
@@ -160,7 +176,8 @@ class Session:
             "agent": self._agent.state(self._archive),
             "training": self._training.state(),
             "evaluation": self._evaluation.state(),
-            "rows": self._rows,
+            # As a tensor, since a safetensors header may not pass 100 MB.
+            "rows": np.frombuffer(json.dumps(self._rows).encode(), np.uint8),
             "elapsed_seconds": time.monotonic() - self._origin,
             "machine": self._machine,
         }

@@ -3,6 +3,8 @@
 import contextlib
 import importlib.util
 import itertools
+import subprocess
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,8 +21,8 @@ _INSTALL = "Install Levodopa with its video extra: pip install '.[video]' in its
 
 def require_recordable(path: Path, envs: EnvFactory) -> None:
     """Fails now if the video would fail after the episodes have been played."""
-    if path.suffix.lower() not in (".mp4", ".gif"):
-        raise SettingError(f"--video is {path}, and must end in .mp4 or .gif.")
+    if path.suffix.lower() not in (".mp4", ".gif") or path.is_dir():
+        raise SettingError(f"--video is {path}, and must be a file ending in .mp4 or .gif.")
     if path.suffix.lower() == ".mp4" and not importlib.util.find_spec("imageio_ffmpeg"):
         raise UserError(f"An MP4 needs imageio-ffmpeg, and a GIF does not. {_INSTALL}")
     try:
@@ -39,19 +41,25 @@ def write(path: Path, screens: Iterator[np.ndarray], per_second: float) -> None:
             Image.fromarray(first).save(file, "GIF", append_images=rest, **options)
         return
 
-    import imageio_ffmpeg  # An optional dependency.
+    import imageio_ffmpeg  # An optional dependency. Its own writer hides ffmpeg's failures.
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    zoom = max(480 // len(first), 1)  # Players blur small videos.
-    scale = f"scale=trunc(iw*{zoom}/2)*2:trunc(ih*{zoom}/2)*2:flags=neighbor"
-    writer = imageio_ffmpeg.write_frames(
-        str(path.resolve()),
-        first.shape[1::-1],
-        fps=per_second,
-        macro_block_size=1,
-        output_params=["-vf", scale],
-    )
-    with contextlib.closing(writer):
-        writer.send(None)
-        for screen in itertools.chain([first], screens):
-            writer.send(np.ascontiguousarray(screen))
+    height, width, _ = first.shape
+    zoom = max(480 // height, 1)  # Players blur small videos.
+    with tempfile.TemporaryDirectory() as folder, storage.atomic_write(path) as file:
+        encoded = Path(folder, "video.mp4")
+        command = [
+            *(imageio_ffmpeg.get_ffmpeg_exe(), "-loglevel", "error", "-f", "rawvideo"),
+            *("-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", str(per_second), "-i", "-"),
+            *("-vf", f"scale=trunc(iw*{zoom}/2)*2:trunc(ih*{zoom}/2)*2:flags=neighbor"),
+            *("-pix_fmt", "yuv420p", str(encoded)),
+        ]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as ffmpeg:
+            assert ffmpeg.stdin
+            with contextlib.suppress(BrokenPipeError):  # Its exit status tells.
+                for screen in itertools.chain([first], screens):
+                    ffmpeg.stdin.write(screen.tobytes())
+        if ffmpeg.returncode:
+            raise UserError(
+                f"ffmpeg failed with status {ffmpeg.returncode}, so {path} was not written."
+            )
+        file.write(encoded.read_bytes())

@@ -2,11 +2,19 @@ import os
 from pathlib import Path
 
 import gin
+import jax
 import pytest
 
 pytest.register_assert_rewrite("tests.helpers", "tests.replay.model")
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_once(tmp_path_factory):
+    """Many tests build the same small agent. Processes that they start still compile afresh."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -54,5 +54,25 @@ def signalling_cartpole(noisy=False):
 
 
 @gin.configurable
+def normalised_cartpole():
+    return gymnasium.wrappers.NormalizeReward(gymnasium.make("CartPole-v1"))
+
+
+@gin.configurable
+def scaled(x, scale=1.0):
+    return x * scale
+
+
+@gin.configurable
+class ScaledNetwork(nn.Module):
+    output_shape: tuple
+
+    @nn.compact
+    def __call__(self, states):
+        features = states.reshape(len(states), -1)
+        return NetworkOutput(scaled(nn.Dense(*self.output_shape)(features)), features, {})
+
+
+@gin.configurable
 def broken_environment():
     raise ZeroDivisionError("a fault in the user's own code")

@@ -80,7 +80,7 @@ class Probe:
     def _summarise(
         self, params: Any, states: jax.Array
     ) -> tuple[jax.Array, jax.Array, dict[str, jax.Array]]:
-        """Features [B, d], action values [B, A], and each layer's summed |activation| [1, units]."""
+        """Features [B, d], action values [B, A], and each layer's total |activation| [1, U]."""
         output = self._agent.learner.apply(params, states)
         activity = {
             layer: jnp.abs(values).reshape(-1, values.shape[-1]).sum(axis=0, keepdims=True)

@@ -12,7 +12,8 @@ from agents.replay_agent import ReplayAgent
 from replay import shards, storage
 from replay.errors import DamagedFileError, MissingFileError, SettingError
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from runner.analysis.subjects import first_that_opens, same_game
+from runner.analysis.subjects import first_that_opens
+from runner.envs.emulators import same_game
 
 RANDOM = "random"
 

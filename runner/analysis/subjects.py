@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from agents import gin_state
 from agents.replay_agent import ReplayAgent
 from replay import storage
 from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError
 from replay.storage import Tree
-from runner import agent_factory, console, gin_files, gin_state, metrics, resolved_config
+from runner import agent_factory, console, gin_files, metrics, resolved_config
 from runner.compat import checkpoints as dopamine_checkpoints
 from runner.compat import logs as dopamine_logs
 from runner.envs import atari_lib, emulators, gym_lib
@@ -19,7 +20,8 @@ from runner.run_directory import RunDirectory
 
 BEFORE_TRAINING = -1
 
-_K, _V = TypeVar("_K"), TypeVar("_V")
+_K = TypeVar("_K")
+_V = TypeVar("_V")
 # Beside a network's own settings, only these change what the analysis finds.
 _SHAPING = ("network", "stack_size", "num_atoms", "vmin", "vmax", "input_bounds")
 
@@ -50,11 +52,6 @@ class Subject:
         names = [name for name in network.__dataclass_fields__ if name not in ("parent", "name")]
         fields = {name: resolved_config.as_text(getattr(network, name)) for name in names}
         return {"class": type(network).__name__, **fields}
-
-
-def same_game(name: str, other: str) -> bool:
-    first, second = (emulators.find_game(n) or n.split("-v")[0] for n in (name, other))
-    return first == second
 
 
 def first_that_opens(read: Callable[[_K], _V], candidates: Sequence[_K], *, warn: bool) -> _V:
@@ -111,7 +108,7 @@ def _dopamine_folder(path: Path) -> Path | None:
 
 def _open_ours(run: RunDirectory, hints: Hints) -> Subject:
     game = run.description()["protocol"]["game"]
-    if hints.game and not same_game(hints.game, game):
+    if hints.game and not emulators.same_game(hints.game, game):
         raise SettingError(f"--game is {hints.game}, and the run in {run.root} played {game}.")
     with agent_factory.configured_as(run, hints.gin_files, hints.gin_bindings):
         agent = agent_factory.build_agent(run)
@@ -150,7 +147,7 @@ def _open_dopamines(folder: Path, hints: Hints) -> Subject:
     files = dopamine_checkpoints.find(folder)
     weights = first_that_opens(dopamine_checkpoints.read_weights, list(files.values()), warn=False)
     game, num_actions = dopamine_checkpoints.guess_game(weights), None
-    with gin_state.preserved():
+    with gin_state.Snapshot().in_force():
         gin_files.load(hints.gin_files, hints.gin_bindings)
         if name := hints.game:
             create = (

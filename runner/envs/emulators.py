@@ -27,6 +27,12 @@ def find_game(name: str) -> str | None:
     return next((game for game in _ROM_IDS if game.lower() == bare), None)
 
 
+def same_game(name: str, other: str) -> bool:
+    """For Gymnasium ids too, whatever their versions."""
+    first, second = (find_game(n) or n.rsplit(":")[-1].split("-v")[0] for n in (name, other))
+    return first == second
+
+
 def game_named(name: str) -> str:
     game = find_game(name)
     if game is None:

@@ -16,6 +16,7 @@ from runner.envs.vector import SerialVectorEnv
 
 # Seeding reloads the ROM, which takes as long as 300 steps; but a resume replays every step since.
 _ATARI_RESEED_STEPS = 5_000
+_OTHER_RESEED_STEPS = 500  # Enough history to notice state that a seeded reset does not erase.
 
 
 class EnvFactory:
@@ -38,7 +39,7 @@ class EnvFactory:
         return self._atari.describe() if self._atari else {"game": self.name}
 
     def vector(self, num_envs: int) -> ResumableEnv:
-        reseed_after = _ATARI_RESEED_STEPS if self._atari else 0
+        reseed_after = _ATARI_RESEED_STEPS if self._atari else _OTHER_RESEED_STEPS
         if self._bare_atari:
             return ResumableEnv(Emulators(self._bare_atari, num_envs), reseed_after)
         return ResumableEnv(SerialVectorEnv([self._one() for _ in range(num_envs)]), reseed_after)

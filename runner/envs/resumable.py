@@ -23,6 +23,7 @@ class History:
     seed: int
     actions: "array.array[int]" = dataclasses.field(default_factory=lambda: array.array("i"))
     restarts: list[int] = dataclasses.field(default_factory=list)  # After how many actions.
+    total_reward: float = 0.0  # To check a replay by.
 
 
 class ResumableEnv:
@@ -60,9 +61,10 @@ class ResumableEnv:
         return self._observations
 
     def step(self, actions: Any) -> Step:
-        for history, action in zip(self.histories, actions, strict=True):
-            history.actions.append(action)
         step = self._env.step(actions)
+        for history, action, reward in zip(self.histories, actions, step[1], strict=True):
+            history.actions.append(action)
+            history.total_reward += float(reward)
         self._observations = step[0]
         return step
 
@@ -79,7 +81,7 @@ class ResumableEnv:
             for index, h in enumerate(self.histories)
         }
         rng = self._rng.bit_generator.state
-        return {"rng": rng, "histories": histories, "checksum": _checksum(self._observations)}
+        return {"rng": rng, "histories": histories, "checksum": self._checksum()}
 
     def restore(self, state: Tree, on_progress: Callable[[float], None]) -> Sequence[Any] | None:
         """Replays the histories. Returns the observations if they are the saved ones, or None."""
@@ -91,7 +93,11 @@ class ResumableEnv:
             for saved in state["histories"].values()
         ]
         self._observations = _replay(self._env, self.histories, on_progress)
-        return self._observations if _checksum(self._observations) == state["checksum"] else None
+        return self._observations if self._checksum() == state["checksum"] else None
+
+    def _checksum(self) -> int:
+        rewards = np.array([history.total_reward for history in self.histories])
+        return zlib.crc32(np.asarray(self._observations).tobytes() + rewards.tobytes())
 
 
 def _replay(
@@ -114,11 +120,9 @@ def _replay(
             ]
             observations = env.reset(~restarts[now], seeds=seeds)
         if now < rounds:
-            observations, _, dones, infos = env.step(actions[now])
+            observations, rewards, dones, infos = env.step(actions[now])
             restarts[now + 1] |= np.logical_or(*episode_ends(dones, infos))
+            for history, start, reward in zip(histories, starts, rewards, strict=True):
+                history.total_reward += float(reward) if now >= start else 0.0
             on_progress(now / rounds)
     return observations
-
-
-def _checksum(observations: Sequence[Any]) -> int:
-    return zlib.crc32(np.asarray(observations).tobytes())

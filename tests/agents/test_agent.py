@@ -152,7 +152,7 @@ def test_a_loaded_agent_goes_on_as_the_saved_one(tmp_path, agent_type):
     np.testing.assert_equal(loaded.learner.saved_state(), saved.learner.saved_state())
 
     saved.save(tmp_path / "agent", with_replay=False)
-    assert list((tmp_path / "agent" / "replay").iterdir()) == []
+    assert list((tmp_path / "agent" / "agent_replay").iterdir()) == []
     loaded.load(tmp_path / "agent")
     assert loaded.replay.is_empty()
 

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from agents import DQNAgent, NetworkOutput, RainbowAgent, Transitions
+from agents import DQNAgent, NetworkOutput, RainbowAgent
 from agents.losses import project_distribution
 from agents.networks import MLPNetwork
+from agents.protocols import Transitions
 
 VECTORS = {"num_actions": 2, "observation_shape": (3,), "network": MLPNetwork}
 

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import pytest
 
-from agents import DQNAgent, RainbowAgent, Transitions, xla
+from agents import DQNAgent, RainbowAgent, xla
+from agents.protocols import Transitions
 from runner import train
 from runner.envs import stacked_atari_environment
 from runner.envs.atari_lib import create_atari_environment

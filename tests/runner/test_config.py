@@ -89,6 +89,11 @@ def test_a_notebook_cell_can_run_twice():
         ("MLPNetwork.input_bounds = ((0,), (1,))", "4 numbers each"),
         ("ReplayBuffer.replay_capacity = 1", "not enough capacity"),
         ("ReplayBuffer.replay_capacity = 1e13", "GB of memory"),
+        ("DQNAgent.network = @MLPNetwork()", "Write @MLPNetwork without brackets"),
+        ("DQNAgent.epsilon_fn = @identity_epsilon()", "without brackets"),
+        ("MLPNetwork.input_bounds = (-1, 1)", "4 numbers each"),
+        ("create_optimizer.beta2 = 1", "below 1"),
+        ("ReplayBuffer.batch_size = 1e12", "Lower ReplayBuffer.batch_size"),
         ("Runner.seed = (1,", "never closed"),
         ("include 'mine.gin'", "includes itself"),
         (

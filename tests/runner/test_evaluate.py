@@ -3,16 +3,18 @@ import shutil
 from pathlib import Path
 
 import gin
+import gymnasium
 import imageio_ffmpeg
 import numpy as np
 import pytest
 import safetensors.numpy
 from PIL import Image
 
-from runner import evaluate, train
+from replay.errors import UserError
+from runner import evaluate, train, video
 from runner.envs.atari_lib import create_atari_environment
 from runner.envs.factory import EnvFactory
-from runner.run_experiment import load_agent
+from runner.run_experiment import Runner, load_agent, load_gin_configs
 from tests.helpers import flip_a_bit, snapshot, train_cartpole, training_flags
 
 
@@ -109,3 +111,37 @@ def test_the_film_shows_the_game_that_was_played():
     # The paddle is the only thing inside the walls on these rows.
     paddle = np.flatnonzero(screen[190, 10:150, 0]).mean() + 10
     assert (np.flatnonzero(played[76, 6:78]).mean() + 6) * 160 / 84 == pytest.approx(paddle, abs=2)
+
+
+def test_a_loaded_agent_acts_under_its_runs_bindings():
+    bindings = ["import tests.parts", "DQNAgent.network = @ScaledNetwork", "scaled.scale = -1.0"]
+    run = train_cartpole("run", *bindings, "Runner.num_iterations = 1")
+    gin.clear_config()
+    agent, states = load_agent(run), np.random.default_rng(0).normal(size=(12, 4))
+    (layer,) = agent.learner.weights().values()
+    assert (
+        agent.batch_act(states).tolist()
+        == (states @ layer["kernel"] + layer["bias"]).argmin(1).tolist()
+    )
+
+
+def test_an_environment_that_was_set_from_python_is_not_swapped_for_another(capsys):
+    load_gin_configs("dqn_cartpole.gin", "MLPNetwork.input_bounds = None")
+    Runner(
+        "run", create_environment_fn=lambda: gymnasium.make("Acrobot-v1"), num_iterations=0
+    ).run_experiment()
+    assert evaluate.main(["--checkpoint_dir=run"]) == 1
+    assert "Runner.create_environment_fn was <" in capsys.readouterr().err
+    assert load_agent("run").num_actions == 3
+
+
+def test_an_unfinished_episode_is_flagged(weights_only, capsys):
+    result = scores(weights_only, capsys, "--steps=3")
+    assert (result["partial"], result["returns"]) == (True, [3])
+
+
+def test_a_failure_of_ffmpeg_is_an_error(monkeypatch):
+    monkeypatch.setattr(imageio_ffmpeg, "get_ffmpeg_exe", lambda: "false")
+    with pytest.raises(UserError, match="ffmpeg failed"):
+        video.write(Path("play.mp4"), iter(np.zeros((9, 210, 160, 3), np.uint8)), 15)
+    assert list(Path().iterdir()) == []

@@ -5,13 +5,15 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import filelock
 import numpy as np
 import pytest
 
 from runner import resources, train
-from runner.run_experiment import create_runner, load_gin_configs
+from runner.run_experiment import create_runner, load_agent, load_gin_configs
+from runner.signals import StopSignals
 from tests.helpers import (
     TINY_CARTPOLE,
     assert_same_outcome,
@@ -38,9 +40,15 @@ def two_iterations():
 
 def stop_after(runner, steps, number=signal.SIGTERM):
     """Returns how the run was stopped, or None if it finished first."""
-    Signaller.countdown, Signaller.number = steps, number
+    defer = StopSignals.defer
+
+    def count_from_here(signals):  # And not during the replay of the saved games.
+        defer(signals)
+        Signaller.countdown, Signaller.number = steps, number
+
     try:
-        runner.run_experiment()
+        with mock.patch.object(StopSignals, "defer", count_from_here):
+            runner.run_experiment()
     except (SystemExit, KeyboardInterrupt) as stop:
         return stop
     finally:
@@ -56,8 +64,7 @@ def test_a_run_stopped_again_and_again_equals_an_unbroken_one(agent, num_envs):
     )
     load_gin_configs(unbroken / "config.gin")
     runner, rng, stops = create_runner("run"), np.random.default_rng(0), 0
-    # The countdown also runs while up to 12 steps of each environment are replayed.
-    while stop_after(runner, int(rng.integers(25, 45)) * num_envs):
+    while stop_after(runner, int(rng.integers(1, 60))):
         stops += 1
     assert stops >= 4
     assert_same_outcome("run", unbroken)
@@ -120,11 +127,13 @@ def test_a_damaged_save_is_named_and_the_one_before_is_used(
 
 
 @pytest.mark.parametrize(
-    "lost", ["replay/segment.0.safetensors", "checkpoints/state.*", "checkpoints/*"]
+    "lost", ["replay/segment.0.safetensors", "checkpoints/state.*", "checkpoints/*", "[cr]*/*"]
 )
 def test_a_run_never_quietly_starts_again(two_iterations, lost, capsys):
     for path in two_iterations.glob(lost):
         path.unlink()
+    if lost == "[cr]*/*":
+        (two_iterations / "replay").rmdir()
     before = snapshot("run")
     assert train.main(cartpole_flags("run", "Runner.num_iterations = 2")) == 1
     assert "no whole save" in capsys.readouterr().err
@@ -195,3 +204,36 @@ def test_other_peoples_files_are_not_written_over(capsys):
     errors = capsys.readouterr().err
     assert "theirs has logs but no run.json" in errors
     assert "Cannot write to a_file" in errors
+
+
+def test_state_that_a_seed_does_not_erase_is_noticed(capsys):
+    bindings = ["import tests.parts", "Runner.create_environment_fn = @normalised_cartpole"]
+    for iterations in (6, 7):
+        train_cartpole("run", *bindings, f"Runner.num_iterations = {iterations}")
+    assert "did not repeat their saved games" in capsys.readouterr().err
+
+
+def test_a_run_can_be_told_to_go_on_without_a_damaged_old_segment(two_iterations, capsys):
+    flip_a_bit(two_iterations / "replay/segment.0.safetensors")
+    assert train.main(cartpole_flags("run")) == 1
+    assert "Runner.skip_damaged_replay" in capsys.readouterr().err
+    train_cartpole("run", "Runner.skip_damaged_replay = True")
+    assert "segment.0.safetensors is damaged" in capsys.readouterr().err
+    train_cartpole("run", "Runner.num_iterations = 4")
+    assert "Warning" not in capsys.readouterr().err
+    assert np.isfinite([row["loss"] for row in metrics("run")]).tolist() == [True] * 4
+
+
+def test_a_runner_keeps_its_own_bindings_and_can_start_again(reference):
+    load_gin_configs(reference / "config.gin")
+    runner = create_runner("run")
+    load_gin_configs("dqn_cartpole.gin", "create_gym_environment.environment_name = 'Acrobot-v1'")
+    for _ in range(2):
+        shutil.rmtree("run", ignore_errors=True)
+        runner.run_experiment()
+        assert_same_outcome("run", reference)
+
+
+def test_saving_an_agent_into_its_run_leaves_the_run_whole(two_iterations, reference):
+    load_agent("run").save("run")
+    assert_same_outcome(train_cartpole("run"), reference)

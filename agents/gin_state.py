@@ -20,21 +20,28 @@ constants = config._CONSTANTS
 imports: dict[str, str | None] = {}
 
 
-@contextlib.contextmanager
-def preserved() -> Iterator[None]:
-    """Whatever is loaded or bound inside is undone afterwards."""
-    tables: list[dict[Any, Any]] = [bound, used, imports]
-    copies = [{key: _shallow(value) for key, value in table.items()} for table in tables]
-    try:
-        yield
-    finally:
-        for table, copy in zip(tables, copies, strict=True):
-            table.clear()
-            table.update(copy)
+class Snapshot:
+    """The bindings of this moment. What runs later can then be kept from any that replace them."""
 
+    def __init__(self) -> None:
+        self._bound = {key: dict(values) for key, values in bound.items()}
+        self._imports = dict(imports)
 
-def _shallow(value: Any) -> Any:
-    return dict(value) if isinstance(value, dict) else value
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Whatever is bound inside is undone afterwards, too."""
+        outer = Snapshot()
+        self._apply()
+        try:
+            yield
+        finally:
+            outer._apply()
+
+    def _apply(self) -> None:
+        bound.clear()
+        bound.update({key: dict(values) for key, values in self._bound.items()})
+        imports.clear()
+        imports.update(self._imports)
 
 
 def matches(name: str) -> list[str]:
