@@ -1,0 +1,73 @@
+"""What users have written against a release, and stored with one, must keep working."""
+
+import importlib
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from agents import gin_state
+from replay.fixed_replay_buffer import FixedReplayBuffer
+from runner import coherence, evaluate, train
+from runner.run_experiment import load_gin_configs
+from tests.helpers import metrics
+
+HERE = Path(__file__).parent
+RELEASED = json.loads((HERE / "released_names.json").read_text())
+
+
+def find(path):
+    module, _, attributes = path.partition(":")
+    found = importlib.import_module(module)
+    for attribute in attributes.split("."):
+        found = getattr(found, attribute)
+    return found
+
+
+def parameters(target):
+    """Positional ones first and in order, then keyword-only ones marked with a star."""
+    signature = inspect.signature(target.__init__ if inspect.isclass(target) else target)
+    return [
+        "*" * (p.kind == p.KEYWORD_ONLY) + name
+        for name, p in signature.parameters.items()
+        if name != "self"
+    ]
+
+
+@pytest.mark.parametrize(("path", "released"), RELEASED["python"].items())
+def test_released_calls_still_fit(path, released):
+    target, positional = find(path), [name for name in released if not name.startswith("*")]
+    now = parameters(target) if callable(target) else []
+    assert now[: len(positional)] == positional
+    assert {name.lstrip("*") for name in released} <= {name.lstrip("*") for name in now}
+
+
+def test_released_flags_and_bindings_still_exist():
+    for command, flags in RELEASED["flags"].items():
+        assert set(flags) <= set(find(f"runner.{command}:_flags")())
+    load_gin_configs([])
+    for owner, names in RELEASED["gin"].items():
+        (full_name,) = gin_state.matches(owner)
+        assert set(names) <= gin_state.defaults(full_name).keys()
+
+
+def test_a_run_of_format_1_is_evaluated_analysed_and_resumed(capsys):
+    """It was stopped in mid-episode of its third iteration, with two environments."""
+    run = Path(shutil.copytree(HERE / "stored_runs" / "format_1", "run"))
+    stored = metrics(run)
+    replay = FixedReplayBuffer(
+        run / "replay", None, (4,), 1, 1, 1, observation_dtype=np.float32, num_buffers=9
+    )
+    assert sum(len(episode.actions) for episode in replay.episodes()) == 250
+
+    assert evaluate.main(["--checkpoint_dir=run", "--episodes=2"]) == 0
+    assert coherence.main(["--checkpoint_dir=run", "--batch_size=32"]) == 0
+    assert train.main(["--gin_files=run/config.gin"]) == 0
+    errors = capsys.readouterr().err
+    assert "Resuming in iteration 2, at step 250." in errors
+    assert "damaged" not in errors
+    assert metrics(run)[:2] == stored
+    assert [row["updates"] for row in metrics(run)] == [15, 40, 65]
