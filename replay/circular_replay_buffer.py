@@ -1,6 +1,5 @@
 """A circular buffer that stores each frame once and builds stacks and returns on sampling."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,12 +12,11 @@ from replay import frames, interchange, transitions
 from replay.errors import SettingError
 from replay.interchange import CHECKPOINT_DURATION
 from replay.rings import Rings
+from replay.row_index import Change, RowIndex
 from replay.storage import PathLike, Tree
 from replay.transitions import ABSENT, FINAL, PADDING, STEP, TERMINAL, ReplayElement
 
 __all__ = ["CHECKPOINT_DURATION", "ReplayBuffer", "ReplayElement"]
-
-_CHUNK_ROWS = 65_536  # Bounds the temporary arrays of work on the whole buffer.
 
 
 class ReplayBuffer:
@@ -146,14 +144,14 @@ class ReplayBuffer:
         self._require_fit()
         if not 0 <= stream < len(self._rings):
             raise ValueError(f"stream is {stream}, and the buffer has {len(self._rings)}.")
-        return int(self._kinds[self._rings.slot(stream, int(self._rings.counts[stream]) - 1)])
+        return int(self._index.kinds[self._rings.slot(stream, int(self._rings.counts[stream]) - 1)])
 
     def _write(self, stream: int, kind: int, values: list[Any]) -> None:
         """Writes one row. Columns beyond `values` get zeros."""
         slot = self.cursor(stream)
         for index, column in enumerate(self._store.values()):
             column[slot] = values[index] if index < len(values) else 0
-        self._kinds[slot] = kind
+        self._index.kinds[slot] = kind
         self._rings.counts[stream] += 1
         self.add_count += 1
         self._update_invalid_range()
@@ -163,54 +161,29 @@ class ReplayBuffer:
         around_cursors = (rings.counts[:, None] - self._window[::-1]) % rings.size
         self.invalid_range = (around_cursors + rings.size * np.arange(len(rings))[:, None]).ravel()
 
-    # Validity. It is brought up to date when asked for, in one pass over all new rows.
+    # Validity.
 
     def is_valid_transition(self, index: int) -> bool:
         self._index_new_rows()
-        return 0 <= index < self._num_slots and bool(self._valid[index])
+        return 0 <= index < self._num_slots and bool(self._index.valid[index])
 
     def count_transitions(self) -> int:
         """How many valid transitions there are to sample."""
         self._index_new_rows()
-        return self._num_valid
+        return self._index.num_valid
 
     def _reset_index(self) -> None:
-        self._kinds = np.zeros(self._num_slots, np.uint8)
-        self._valid = np.zeros(self._num_slots, bool)
-        self._num_valid = 0
-        self._indexed_counts = np.zeros(len(self._rings), np.int64)
+        self._index = RowIndex(
+            self._rings, self._stack_size, self._update_horizon, self._strict_cursor
+        )
 
     def _index_new_rows(self) -> None:
         self._require_fit()
-        rings, indexed = self._rings, self._indexed_counts
-        streams = np.flatnonzero(rings.counts != indexed)
-        if not len(streams):
-            return
-        # New rows complete the returns before them and break the stacks after them.
-        starts = indexed[streams] - self._update_horizon
-        stops = np.minimum(rings.counts[streams] + self._stack_size, starts + rings.size)
-        touched = np.concatenate(list(map(rings.slots, streams.tolist(), starts, stops)))
-        for start in range(0, len(touched), _CHUNK_ROWS):
-            slots = touched[start : start + _CHUNK_ROWS]
-            is_new = rings.ages(slots) < (rings.counts - indexed)[slots // rings.size]
-            valid = self._validity(slots)
-            self._mark(slots, valid, is_new | ~self._valid[slots])
-        indexed[:] = rings.counts
+        for change in self._index.refresh():
+            self._on_change(change)
 
-    def _validity(self, slots: np.ndarray) -> np.ndarray:
-        size, ages = self._rings.size, self._rings.ages(slots)
-        window_ages = ages[:, None] - self._window
-        kinds = self._kinds[self._rings.neighbours(slots, self._window)]
-        kinds[(window_ages < 0) | (window_ages >= size)] = ABSENT
-        valid = transitions.starts_transition(kinds, self._stack_size)
-        if self._strict_cursor:
-            valid &= (ages >= self._update_horizon) & (ages < size - self._stack_size)
-        return valid
-
-    def _mark(self, slots: np.ndarray, valid: np.ndarray, never_sampled: np.ndarray) -> None:
-        """Records validity. `never_sampled` flags the rows that could not be drawn until now."""
-        self._num_valid += int(valid.sum() - self._valid[slots].sum())
-        self._valid[slots] = valid
+    def _on_change(self, change: Change) -> None:
+        """For a subclass that keeps something for each transition."""
 
     # Reading.
 
@@ -255,15 +228,7 @@ class ReplayBuffer:
         return transitions.gather(self._store, windows, self._stack_size, self._gamma)
 
     def _draw(self, count: int) -> np.ndarray:
-        filled = min(int(self._rings.counts.max()), self._rings.size)
-        written = len(self._rings) * filled
-        tries = min(math.ceil(1.25 * count * written / self._num_valid), _CHUNK_ROWS)
-        drawn = np.empty(0, np.int64)
-        while len(drawn) < count:
-            streams, places = np.divmod(self._rng.integers(written, size=tries), filled)
-            slots = streams * self._rings.size + places
-            drawn = np.append(drawn, slots[self._valid[slots]])
-        return drawn[:count]
+        return self._index.draw(count, self._rng)
 
     # Whole-buffer files, in Dopamine's format.
 
@@ -288,7 +253,7 @@ class ReplayBuffer:
 
     def _optional_files(self) -> dict[str, Any]:
         """What only some buffers need. None where this one does not."""
-        timeouts = set(np.flatnonzero(self._kinds == FINAL).tolist())
+        timeouts = set(np.flatnonzero(self._index.kinds == FINAL).tolist())
         return {
             interchange.EPISODE_ENDS: timeouts or None,
             interchange.STREAM_COUNTS: self._rings.counts if len(self._rings) > 1 else None,
@@ -308,7 +273,7 @@ class ReplayBuffer:
         timeouts = np.isin(np.arange(self._num_slots), episode_ends)
         for stream, (start, stop) in enumerate(zip(self._rings.oldest, counts, strict=True)):
             slots = self._rings.slots(stream, start, stop)
-            self._kinds[slots] = transitions.infer_kinds(
+            self._index.kinds[slots] = transitions.infer_kinds(
                 store["terminal"][slots],
                 timeouts[slots],
                 self._stack_size,
@@ -355,7 +320,7 @@ class ReplayBuffer:
         observations = self._store["observation"]
         for stream in range(len(self._rings)):
             observations.seal(stream)
-        return self._store | {"observation": observations.references, "kind": self._kinds}
+        return self._store | {"observation": observations.references, "kind": self._index.kinds}
 
     def _state(self) -> Tree:
         return {"counts": self._rings.counts.copy(), "rng": self._rng.bit_generator.state}

@@ -8,6 +8,7 @@ import numpy.typing as npt
 from replay import interchange
 from replay.circular_replay_buffer import ReplayBuffer
 from replay.priorities import PriorityRule
+from replay.row_index import Change
 from replay.storage import Tree
 from replay.sum_tree import SumTree
 
@@ -38,7 +39,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         if not (np.isfinite(values) & (values >= 0)).all():
             raise ValueError(f"Priorities must be finite and not negative, and got {values}.")
         self._index_new_rows()
-        self._tree.set(slots % self._num_slots, values * self._valid[slots])
+        self._tree.set(slots % self._num_slots, values * self._index.valid[slots])
         self._max_priority = float(values.max(initial=self._max_priority))
 
     def update_priorities(self, indices: npt.ArrayLike, losses: npt.ArrayLike) -> None:
@@ -59,10 +60,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._tree = SumTree(self._num_slots)
         self._max_priority = 1.0
 
-    def _mark(self, slots: np.ndarray, valid: np.ndarray, never_sampled: np.ndarray) -> None:
-        super()._mark(slots, valid, never_sampled)
-        priorities = np.where(never_sampled, self._max_priority, self._tree.leaves[slots])
-        self._tree.set(slots, priorities * valid)
+    def _on_change(self, change: Change) -> None:
+        priorities = np.where(change.is_new, self._max_priority, self._tree.leaves[change.slots])
+        self._tree.set(change.slots, priorities * change.valid)
 
     def _optional_files(self) -> dict[str, Any]:
         self._index_new_rows()
@@ -88,6 +88,6 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def _restore_priorities(self, priorities: np.ndarray, max_priority: float) -> None:
         self._index_new_rows()
-        slots = np.flatnonzero(self._valid)
+        slots = np.flatnonzero(self._index.valid)
         self._tree.set(slots, priorities[slots])
         self._max_priority = max_priority

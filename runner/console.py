@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import rich.console
 import rich.progress
+import rich.table
 
 _SECONDS_BETWEEN_LINES = 30.0
 _SECONDS_BETWEEN_BARS = 0.25
@@ -41,7 +42,10 @@ def progress(status: Status) -> Iterator[Callable[[], None]]:
     is_live = console.is_interactive or console.is_jupyter
     bar = rich.progress.Progress(
         rich.progress.BarColumn(bar_width=12),
-        rich.progress.TextColumn("{task.description}", markup=False),
+        # A plain column wraps in a narrow terminal, where the default would cut off the time left.
+        rich.progress.TextColumn(
+            "{task.description}", markup=False, table_column=rich.table.Column()
+        ),
         console=console,
         auto_refresh=False,
         transient=True,

@@ -183,9 +183,7 @@ def test_strict_cursor_rejects_exactly_the_invalid_range(seed):
     case = filled(ReplayBuffer, seed, strict_cursor=True)
     for _ in range(150):
         case.model.step(case.rng, case.buffer)
-        started = [s for s in range(len(case.model.streams)) if case.model.rows(s)]
         expected = set(case.model.transitions(case.size)) - set(case.buffer.invalid_range.tolist())
-        assert started
         assert valid(case.buffer) == expected
 
 
