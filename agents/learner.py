@@ -42,7 +42,7 @@ class Learner:
         self._loss = loss
         self._optimizer = optimizer
         self._update = xla.jit(self._updated, donate_argnums=0)
-        self.state: LearnerState = jax.jit(self._initial_state)(
+        self.state: LearnerState = xla.jit_for_one_call(self._initial_state)(
             seed.generate_state(2), example_states
         )
 

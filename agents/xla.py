@@ -15,6 +15,11 @@ def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     return jax.jit(function, compiler_options=_compiler_options(), **options)
 
 
+def jit_for_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Leaves out optimisation, which for a network's random initialisation takes 6 s."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
 @functools.cache
 def _compiler_options() -> dict[str, Any] | None:
     if jax.default_backend() != "cpu":

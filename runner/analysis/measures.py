@@ -16,8 +16,11 @@ class Spectrum:
         if not np.isfinite(matrix).all():
             raise ValueError("The matrix holds NaN or infinite values.")
         self.shape = matrix.shape
-        left, self.singular_values, _ = np.linalg.svd(matrix, full_matrices=False)
-        self.rank = max(int(np.sum(self.singular_values >= thresh)), 1)
+        # A dead unit adds a singular value of 0 and nothing else, and often half are dead.
+        live = matrix[:, matrix.any(axis=0)] if matrix.any() else matrix[:, :1]
+        left, values, _ = np.linalg.svd(live, full_matrices=False)
+        self.singular_values = np.pad(values, (0, min(self.shape) - len(values)))
+        self.rank = max(int(np.sum(values >= thresh)), 1)
         # The diagonal of the projector onto the features, without the n x n projector.
         self.norms: np.ndarray = np.einsum("nr,nr->n", left[:, : self.rank], left[:, : self.rank])
 

@@ -1,11 +1,14 @@
 """Real processes on real Atari, killed at random, end as an unbroken run does."""
 
+import contextlib
+import json
 import signal
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors
 
 from replay import storage
 from tests.helpers import assert_same_outcome, finish, metrics, start, training_flags, wait_until
@@ -19,10 +22,26 @@ def is_saving(run):
     return any(Path(run).glob("[cr]*/.*.partial"))
 
 
-def wait_for_a_new_save(run, process):
-    """So that a kill falls in training, and not in start-up."""
+def saved_steps(run):
+    """The training steps in the newest save, read from its header alone."""
+    while found := saves(run):
+        with (
+            contextlib.suppress(FileNotFoundError),
+            safetensors.safe_open(found[max(found)], "numpy") as file,
+        ):
+            return json.loads(file.metadata()["levodopa"])["values"]["agent"]["training_steps"]
+    return 0
+
+
+def wait_for_step(run, step, process):
+    """And for a save of this process's own, so that the kill never falls in its start-up."""
     newest = max(saves(run), default=0)
-    assert wait_until(lambda: max(saves(run), default=0) > newest, process), finish(process)
+
+    def has_passed():
+        time.sleep(0.02)
+        return max(saves(run), default=0) > newest and saved_steps(run) >= step
+
+    assert wait_until(has_passed, process), finish(process)
 
 
 def check(preset, bindings, kills, seed):
@@ -35,11 +54,12 @@ def check(preset, bindings, kills, seed):
         )
 
     assert finish(launch("unbroken", 600))[0] == 0
-    seconds = metrics("unbroken")[-1]["elapsed_seconds"] / kills / 3
+    last = metrics("unbroken")[-1]
+    seconds = last["elapsed_seconds"] / 60
     rng, cut_saves = np.random.default_rng(seed), 0
-    for kill in range(kills):
-        process = launch("killed", seconds / 2)
-        wait_for_a_new_save("killed", process)
+    for kill, fraction in enumerate(np.sort(rng.uniform(0, 0.75, kills))):
+        process = launch("killed", seconds)
+        wait_for_step("killed", fraction * last["agent_steps"], process)
         time.sleep(rng.random() * seconds)
         if kill % 2:
             wait_until(lambda: is_saving("killed"), process)
@@ -52,8 +72,8 @@ def check(preset, bindings, kills, seed):
     assert not is_saving("killed")
 
     process = launch("stopped", 600)
-    wait_for_a_new_save("stopped", process)
-    time.sleep(seconds)
+    wait_for_step("stopped", 1, process)
+    time.sleep(3 * seconds)
     process.terminate()
     status, errors = finish(process)
     assert (status, "Run the same command to go on" in errors) == (128 + signal.SIGTERM, True)
@@ -98,5 +118,5 @@ def test_twenty_kills(game, num_envs):
         if (game == "Qbert") == (num_envs == 8)
         else ("dqn.gin", "DQNAgent")
     )
-    bindings = [*settings(agent, game, num_envs, 1500), f"{agent}.update_period = 8"]
+    bindings = [*settings(agent, game, num_envs, 1200), f"{agent}.update_period = 8"]
     assert check(preset, bindings, kills=20, seed=num_envs) >= 3
