@@ -53,7 +53,7 @@ def gradients(folder, agent):
     (folder / "result.pickle").write_bytes(pickle.dumps(jax.tree.map(np.asarray, (loss, grads))))
 
 
-def short_run(folder, agent):
+def short_run(folder, agent, *bindings):
     import gin
     from dopamine.discrete_domains import run_experiment
 
@@ -66,10 +66,11 @@ def short_run(folder, agent):
         Runner.training_steps = 150
         Runner.evaluation_steps = 0
         Runner.max_steps_per_episode = 150
-        ReplayBuffer.max_capacity = 1000
+        ReplayBuffer.max_capacity = 2000
         ReplayBuffer.batch_size = 32
-        PrioritizedSamplingDistribution.max_capacity = 1000
+        PrioritizedSamplingDistribution.max_capacity = 2000
     """)
+    gin.parse_config([f"{owner}.update_horizon = {3 if agent == 'rainbow' else 1}", *bindings])
     run_experiment.create_runner(str(folder), "continuous_train").run_experiment()
 
 
