@@ -33,7 +33,7 @@ _SHOWN = {
     "srank": "srank",
     "dormant_ratio_0.1": "dormant",
 }
-_MOST_ROWS_SHOWN = 9
+_MOST_ROWS_SHOWN = 11
 
 
 def rows(diagnoses: dict[int, Diagnosis], returns: list[Tree]) -> list[Tree]:
