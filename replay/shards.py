@@ -43,8 +43,8 @@ class DopamineShard:
 
     def read(self, expected: Layout, max_rows: int, stack_size: int) -> list[Stretch]:
         """The written rows among the first `max_rows`, as stretches in write order."""
-        self.layout().require(expected, self.path)
-        files = self._files
+        layout, files = self.layout(), self._files
+        layout.require(expected, self.path)
         lengths = {files.header(name).shape[:1] for name in _COLUMN_FILES.values()}
         if len(lengths) > 1 or lengths & {(), (0,)}:
             raise DamagedFileError(
@@ -61,7 +61,9 @@ class DopamineShard:
         columns = {name: self._column(name, num_rows) for name in _COLUMN_FILES}
         timeouts = np.isin(np.arange(num_rows), files.episode_ends())
 
-        frame_column = frames.CompressedFrames(columns["observation"], *self.layout()[:2])
+        frame_column = frames.CompressedFrames(
+            columns["observation"], layout.observation_shape, layout.observation_dtype
+        )
         ends = np.flatnonzero((columns["terminal"] != 0) | timeouts)
         first_rows = np.append(ends + 1, [slots[0] for start, slots in spans if start == 0])
         their_stack_size = 1 + self._count_padding(frame_column, first_rows.astype(int), stack_size)

@@ -69,12 +69,13 @@ def estimate(
     fixed = _PROCESS_BYTES + 3 * learner  # A save holds two more copies for a moment.
     state_bytes = 4 * math.prod(agent.state_shape)  # In float32.
     fixed += (4 * agent.replay_size.batch_size + 2 * num_envs) * state_bytes
-    if fixed > memory_limit():
+    limit = memory_limit()
+    if fixed > limit:
         raise SettingError(
             f"Without its replay the run needs about {console.size(fixed)} of memory, and there "
-            f"is {console.size(memory_limit())}. Lower ReplayBuffer.batch_size or Runner.num_envs."
+            f"is {console.size(limit)}. Lower ReplayBuffer.batch_size or Runner.num_envs."
         )
-    memory, limit = fixed + capacity * step_bytes, memory_limit()
+    memory = fixed + capacity * step_bytes
     if memory > limit:
         fits = max(int((0.8 * limit - fixed) / step_bytes), 0)
         raise SettingError(

@@ -91,7 +91,8 @@ class _InStartOrder(Rule):
     def _first(self, count: int) -> Episodes:
         return Episodes(self.returns[:count], self.lengths[:count])
 
-    def _steps_in_a_row(self) -> int:
+    @property
+    def spent(self) -> int:
         """The steps played, had the episodes followed one another."""
         return self.leading_steps + sum(self.lengths[self.leading : self.leading + 1])
 
@@ -121,10 +122,6 @@ class EpisodesWithinSteps(_InStartOrder):
     def finished(self) -> bool:
         return self.spent >= self.budget
 
-    @property
-    def spent(self) -> int:
-        return self._steps_in_a_row()
-
     def episodes(self) -> Episodes:
         return self._first(self._count_ending_by(self.budget) or 1)
 
@@ -135,10 +132,6 @@ class EpisodesPastSteps(_InStartOrder):
     @property
     def finished(self) -> bool:
         return self.leading_steps >= self.budget
-
-    @property
-    def spent(self) -> int:
-        return self._steps_in_a_row()
 
     def episodes(self) -> Episodes:
         return self._first(min(self._count_ending_by(self.budget - 1) + 1, self.leading))

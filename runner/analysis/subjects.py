@@ -107,16 +107,16 @@ def _dopamine_folder(path: Path) -> Path | None:
 
 
 def _open_ours(run: RunDirectory, hints: Hints) -> Subject:
-    game = run.description()["protocol"]["game"]
+    description = run.description()
+    game, own = description["protocol"]["game"], description["settings"]
     if hints.game and not emulators.same_game(hints.game, game):
         raise SettingError(f"--game is {hints.game}, and the run in {run.root} played {game}.")
     with agent_factory.configured_as(run, hints.gin_files, hints.gin_bindings):
         agent = agent_factory.build_agent(run)
         if hints.gin_files or hints.gin_bindings:
             config = resolved_config.resolve({})
-            changed = config.changes_from(run.description()["settings"]) | config.without_effect
+            changed = config.changes_from(own) | config.without_effect
             network = f"{type(agent.learner.network).__name__}."
-            own = run.description()["settings"]
             _report_unused(
                 n
                 for n in changed
