@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from replay.storage import Tree
 
@@ -12,12 +13,14 @@ class Actor:
         self,
         num_actions: int,
         stack_size: int,
-        greedy_actions: Callable[[np.ndarray], np.ndarray],
+        policy: Callable[[np.ndarray, np.ndarray], ArrayLike],
         seed: np.random.SeedSequence,
     ) -> None:
+        """`policy` takes states [N, *frame_shape, stack_size] and a random key, to actions [N]."""
         self._num_actions = num_actions
         self._stack_size = stack_size
-        self._greedy_actions = greedy_actions
+        self._policy = policy
+        self._key = seed.generate_state(2)
         self._rng = np.random.default_rng(seed)
         self._stacks = np.zeros(0)  # [N, stack_size, *frame_shape], oldest frame first.
         self.latest_frames = np.zeros(0)  # [N, *frame_shape]: what the last actions led to.
@@ -29,8 +32,13 @@ class Actor:
         was, now = (f.reshape(len(f), -1).view(np.uint8) for f in (self.latest_frames, frames))
         return np.flatnonzero((was != now).any(axis=1))
 
-    def act(self, frames: np.ndarray, epsilon: float) -> np.ndarray:
-        """Pushes frames [N, *frame_shape] onto the stacks, and returns actions [N]."""
+    def act(
+        self, frames: np.ndarray, epsilon: float, meanwhile: Callable[[], None] = lambda: None
+    ) -> np.ndarray:
+        """Pushes frames [N, *frame_shape] onto the stacks, and returns actions [N].
+
+        It calls `meanwhile` once the device has been asked for the actions.
+        """
         # A new array each time: the device may still be reading the last one.
         stacks = np.zeros((len(frames), self._stack_size, *frames.shape[1:]), frames.dtype)
         if self._stacks.shape == stacks.shape and self.latest_frames.shape == frames.shape:
@@ -41,9 +49,10 @@ class Actor:
 
         explores = self._rng.random(len(frames)) < epsilon
         actions = self._rng.integers(self._num_actions, size=len(frames))
-        if explores.all():
-            return actions
-        return np.where(explores, actions, self._greedy_actions(np.moveaxis(stacks, 1, -1)))
+        self._key = self._key + np.array([0, 1], np.uint32)  # Any two keys are independent.
+        chosen = actions if explores.all() else self._policy(np.moveaxis(stacks, 1, -1), self._key)
+        meanwhile()
+        return np.where(explores, actions, chosen)
 
     def observe(self, frames: np.ndarray, ended: np.ndarray) -> None:
         self.latest_frames = frames
@@ -51,8 +60,14 @@ class Actor:
 
     def state(self) -> Tree:
         rng = self._rng.bit_generator.state
-        return {"rng": rng, "stacks": self._stacks, "latest_frames": self.latest_frames}
+        return {
+            "rng": rng,
+            "key": self._key,
+            "stacks": self._stacks,
+            "latest_frames": self.latest_frames,
+        }
 
     def load_state(self, state: Tree) -> None:
         self._rng.bit_generator.state = state["rng"]
+        self._key = state.get("key", self._key)
         self._stacks, self.latest_frames = state["stacks"], state["latest_frames"]

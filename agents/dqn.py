@@ -31,7 +31,7 @@ class DQNAgent(ReplayAgent):
         self, online: BoundNetwork, target: BoundNetwork, batch: Transitions, key: jax.Array
     ) -> LossOutput:
         chosen = at_actions(online(batch.states).outputs, batch.actions)
-        best_next = target(batch.next_states).outputs.max(axis=-1)
+        best_next = self.next_outputs(online, target, batch.next_states)
         errors = batch.returns + batch.discounts * best_next - chosen
         losses = optax.huber_loss(errors) if self.loss_type == "huber" else jnp.square(errors)
         return LossOutput(losses, metrics={"mean_q": chosen.mean()})

@@ -1,85 +1,206 @@
-"""The networks: Mnih et al.'s convolutions for pixels, and a perceptron for vectors."""
+"""The networks. A subclass gives the torso, and `Network` adds the dense layer and the head."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
+from agents import layers
+from agents.cpu_gradients import Padding
 from agents.protocols import NetworkOutput
-from agents.settings import PositiveCount, configurable
+from agents.settings import Positive, PositiveCount, configurable
 from replay.errors import SettingError
 
-_SET_BY_AGENT = ("output_shape", "parent", "name")
+SET_BY_AGENT = ("output_shape", "parent", "name")
+Activations = dict[str, jax.Array]
 
 
-@configurable(fixed=_SET_BY_AGENT)
-class NatureNetwork(nn.Module):
-    """Three convolutions and a dense layer. The padding is SAME, as in Dopamine."""
+class Network(nn.Module):
+    """Given `levels` [B, L] in [0, 1], it is an implicit quantile network (Dabney et al. 2018).
+
+    Its outputs are then [B, *output_shape, L], and its features the mean over the levels.
+    """
 
     output_shape: tuple[int, ...]
-    hidden_units: PositiveCount = 512
+    _: dataclasses.KW_ONLY
+    layer_norm: bool = False
+    dueling: bool = False
+    noisy: bool = False
+    noise_sigma: Positive = 0.1
+    num_cosines: PositiveCount = 64
+    compute_dtype: Literal["float32", "bfloat16"] = "float32"
+    if TYPE_CHECKING:  # Each subclass has its own default, and place among its arguments.
+        hidden_units: int = dataclasses.field(init=False)
 
-    @nn.nowrap
-    def initializer(self) -> nn.initializers.Initializer:
+    def initializer(self) -> layers.Initializer:
         return nn.initializers.xavier_uniform()
 
+    def torso(self, states: jax.Array, activations: Activations) -> jax.Array:
+        """From states to [B, ...] in `compute_dtype`. It records each hidden layer."""
+        raise NotImplementedError
+
     @nn.compact
-    def __call__(self, states: jax.Array) -> NetworkOutput:
-        if states.ndim < 4:
-            raise SettingError(
-                f"{type(self).__name__} needs images, not observations of {states.shape[1:-1]}. "
-                "Bind the agent's network to @MLPNetwork, as dqn_cartpole.gin does."
-            )
-        init = self.initializer()
-        activations = {}
-        x = states.reshape(*states.shape[:3], -1).astype(jnp.float32) / 255
-        for index, (channels, size, stride) in enumerate([(32, 8, 4), (64, 4, 2), (64, 3, 1)]):
-            layer = nn.Conv(channels, (size, size), stride, kernel_init=init, name=f"conv_{index}")
-            x = activations[f"conv_{index}"] = nn.relu(layer(x))
-        layer_0 = nn.Dense(self.hidden_units, kernel_init=init, name="dense_0")
-        x = activations["dense_0"] = nn.relu(layer_0(x.reshape(len(x), -1)))
-        return NetworkOutput(_head(x, self.output_shape, init), x, activations)
+    def __call__(self, states: jax.Array, levels: jax.Array | None = None) -> NetworkOutput:
+        activations: Activations = {}
+        x = self.torso(states, activations).reshape(len(states), -1)
+        if levels is not None:
+            x = (x[:, None] * self._embed(levels, x.shape[-1])).reshape(levels.size, -1)
+        x = self.hidden(x, activations)
+        outputs, features = self.head(x).astype(jnp.float32), x.astype(jnp.float32)
+        if levels is not None:
+            outputs = jnp.moveaxis(outputs.reshape(*levels.shape, *self.output_shape), 1, -1)
+            features = features.reshape(*levels.shape, -1).mean(axis=1)
+        activations = {
+            name: values.reshape(len(states), -1, values.shape[-1])
+            if len(values) != len(states)
+            else values
+            for name, values in activations.items()
+        }
+        return NetworkOutput(outputs, features, jax.tree.map(jnp.float32, activations))
+
+    def hidden(self, x: jax.Array, activations: Activations) -> jax.Array:
+        """The layer whose activations are the features."""
+        name = f"dense_{sum(name.startswith('dense_') for name in activations)}"
+        return self.activate(name, self.dense(name, self.hidden_units)(x), activations)
+
+    def head(self, features: jax.Array) -> jax.Array:
+        outputs = self.dense("head", math.prod(self.output_shape))(features)
+        outputs = outputs.reshape(-1, *self.output_shape)
+        if not self.dueling:
+            return outputs
+        values = self.dense("value_head", math.prod(self.output_shape[1:]))(features)
+        return with_values(outputs, values)
+
+    def dense(self, name: str, units: int) -> nn.Module:
+        if self.noisy:
+            return layers.NoisyDense(units, self.noise_sigma, name=name)
+        return layers.Dense(units, self.initializer(), name=name)
+
+    def activate(self, name: str, x: jax.Array, activations: Activations) -> jax.Array:
+        if self.normalises(name):
+            x = nn.LayerNorm(dtype=x.dtype, name=f"{name}_norm")(x)
+        activations[name] = nn.relu(x)
+        return activations[name]
+
+    def normalises(self, layer: str) -> bool:
+        return self.layer_norm
+
+    def _embed(self, levels: jax.Array, units: int) -> jax.Array:
+        cosines = jnp.cos(jnp.arange(1, self.num_cosines + 1) * jnp.pi * levels[..., None])
+        layer = layers.Dense(units, self.initializer(), name="embedding")
+        return nn.relu(layer(cosines.astype(self.compute_dtype)))
 
 
-@configurable(fixed=_SET_BY_AGENT)
+def with_values(advantages: jax.Array, values: jax.Array) -> jax.Array:
+    """The dueling sum (Wang et al. 2016) of advantages [B, A, ...] and flat values [B, n]."""
+    centred = advantages - advantages.mean(axis=1, keepdims=True)
+    return values.reshape(centred[:, :1].shape) + centred
+
+
+def as_images(network: Network, states: jax.Array) -> jax.Array:
+    """From states [B, H, W, ...] to [B, H, W, C] in [0, 1]."""
+    if states.ndim < 4:
+        raise SettingError(
+            f"{type(network).__name__} needs images, not observations of {states.shape[1:-1]}. "
+            "Bind the agent's network to @MLPNetwork, as dqn_cartpole.gin does."
+        )
+    return states.reshape(*states.shape[:3], -1).astype(network.compute_dtype) / 255
+
+
+@configurable(fixed=SET_BY_AGENT)
+class NatureNetwork(Network):
+    """Mnih et al.'s three convolutions, with Dopamine's SAME padding.
+
+    Each of `convolutions` is (channels, size, stride), and `width` multiplies the channels.
+    """
+
+    hidden_units: PositiveCount = 512
+    _: dataclasses.KW_ONLY
+    convolutions: Sequence[Sequence[int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+    width: PositiveCount = 1
+    padding: Padding = "SAME"
+
+    def inputs(self, states: jax.Array) -> jax.Array:
+        return as_images(self, states)
+
+    def torso(self, states: jax.Array, activations: Activations) -> jax.Array:
+        x, name = self.inputs(states), type(self).__name__
+        for index, (channels, size, stride) in enumerate(_triples(name, self.convolutions)):
+            if self.padding == "VALID" and size > min(x.shape[1:3]):
+                raise SettingError(
+                    f"{name}.convolutions leave nothing of frames of {states.shape[1:3]}."
+                )
+            shape = (channels * self.width, size, stride, self.padding)
+            layer = layers.Conv(*shape, self.initializer(), name=f"conv_{index}")
+            x = self.activate(f"conv_{index}", layer(x), activations)
+        return x
+
+
+@configurable(fixed=SET_BY_AGENT)
 class RainbowNetwork(NatureNetwork):
     """The same layers, from the smaller initial weights of Dopamine's distributional agents."""
 
-    @nn.nowrap
-    def initializer(self) -> nn.initializers.Initializer:
+    def initializer(self) -> layers.Initializer:
         return nn.initializers.variance_scaling(1 / math.sqrt(3), "fan_in", "uniform")
 
 
-@configurable(fixed=_SET_BY_AGENT)
-class MLPNetwork(nn.Module):
+@configurable(fixed=SET_BY_AGENT)
+class MotionNetwork(NatureNetwork):
+    """A small network that is shown what moves, and so need not learn to ignore the scenery."""
+
+    hidden_units: PositiveCount = 128
+    _: dataclasses.KW_ONLY
+    convolutions: Sequence[Sequence[int]] = ((16, 4, 2), (32, 4, 2))
+    padding: Padding = "VALID"
+    gain: Positive = 8.0
+
+    def inputs(self, states: jax.Array) -> jax.Array:
+        """The changes between frames, and the latest frame less each of its rows' mean."""
+        frames = as_images(self, states)
+        # An Atari draws a line at a time, so the background is mostly one shade along a row.
+        background = frames[..., -1:].mean(axis=2, keepdims=True)
+        later = jnp.where(
+            jnp.arange(frames.shape[-1]) == frames.shape[-1] - 1,
+            background,
+            jnp.roll(frames, -1, axis=-1),
+        )
+        return self.gain * (frames - later)
+
+    def normalises(self, layer: str) -> bool:
+        return self.layer_norm and layer.startswith("dense")  # It would amplify empty patches.
+
+
+@configurable(fixed=SET_BY_AGENT)
+class MLPNetwork(Network):
     """Dense layers. With `input_bounds`, a pair (lows, highs), inputs are rescaled to [-1, 1]."""
 
-    output_shape: tuple[int, ...]
     num_layers: PositiveCount = 2
     hidden_units: PositiveCount = 512
     input_bounds: Sequence[Sequence[float]] | None = None
 
-    @nn.compact
-    def __call__(self, states: jax.Array) -> NetworkOutput:
-        init = nn.initializers.xavier_uniform()
-        activations = {}
+    def torso(self, states: jax.Array, activations: Activations) -> jax.Array:
         x = states.astype(jnp.float32)
         if self.input_bounds is not None:
             x = _rescale(x, self.input_bounds)
-        x = x.reshape(len(x), -1)
-        for index in range(self.num_layers):
-            layer = nn.Dense(self.hidden_units, kernel_init=init, name=f"dense_{index}")
-            x = activations[f"dense_{index}"] = nn.relu(layer(x))
-        return NetworkOutput(_head(x, self.output_shape, init), x, activations)
+        x = x.reshape(len(x), -1).astype(self.compute_dtype)
+        for _ in range(self.num_layers - 1):
+            x = self.hidden(x, activations)
+        return x
 
 
-def _head(
-    features: jax.Array, shape: tuple[int, ...], init: nn.initializers.Initializer
-) -> jax.Array:
-    return nn.Dense(math.prod(shape), kernel_init=init, name="head")(features).reshape(-1, *shape)
+def _triples(owner: str, convolutions: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+    table = np.array(convolutions, object)
+    if table.shape[1:] != (3,) or not all(type(n) is int and n > 0 for n in table.flat):
+        raise SettingError(
+            f"{owner}.convolutions is {convolutions!r}, and must list (channels, size, stride) "
+            "for each layer, as in ((32, 8, 4), (64, 4, 2))."
+        )
+    return convolutions
 
 
 def _rescale(states: jax.Array, bounds: Sequence[Sequence[float]]) -> jax.Array:

@@ -50,8 +50,7 @@ class RainbowAgent(ReplayAgent):
     def loss(
         self, online: BoundNetwork, target: BoundNetwork, batch: Transitions, key: jax.Array
     ) -> LossOutput:
-        next_logits = target(batch.next_states).outputs
-        best_next = at_actions(next_logits, self.q_values(next_logits).argmax(axis=-1))
+        best_next = self.next_outputs(online, target, batch.next_states)
         atoms = batch.returns[:, None] + batch.discounts[:, None] * self.support
         targets = project_distribution(atoms, jax.nn.softmax(best_next), jnp.asarray(self.support))
 

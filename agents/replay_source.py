@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from agents.protocols import Transitions
@@ -46,8 +47,14 @@ class Sample(NamedTuple):
     indices: np.ndarray  # [B]
 
 
-def sample(replay: ReplayBuffer, discount: float, step: int) -> Sample:
-    """Draws a batch. `discount` is gamma ** n. Frames stay uint8 until they reach the device."""
+def sample(replay: ReplayBuffer, discount: float, step: int, count: int = 1) -> Sample:
+    """Draws a batch, or `count` of them along a new first axis. `discount` is gamma ** n.
+
+    Frames stay uint8 until they reach the device.
+    """
+    if count > 1:
+        samples = [sample(replay, discount, step) for _ in range(count)]
+        return jax.tree.map(lambda *parts: np.stack(parts), *samples)
     batch = replay.sample_transition_batch()
     discounts = np.where(batch.terminal, 0, discount).astype(np.float32)
     if isinstance(replay, PrioritizedReplayBuffer):

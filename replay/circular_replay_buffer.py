@@ -119,11 +119,26 @@ class ReplayBuffer:
             _check_shape(self._elements[0], final_observation)
 
         if self._newest_kind(stream) in (ABSENT, TERMINAL, FINAL):
-            for _ in range(self._stack_size - 1):
-                self._write(stream, PADDING, [])
+            self._pad(stream)
         self._write(stream, TERMINAL if is_terminal else STEP, values)
         if final_observation is not None:
             self.truncate(final_observation, stream=stream)
+
+    def add_round(self, *records: Any) -> None:
+        """Like `add` for every stream at once: each of `records` has a first axis of streams."""
+        self._require_fit()
+        rings, streams = self._rings, np.arange(len(self._rings))
+        self._check_add_types(*(record[0] for record in records))
+        if {len(record) for record in records} != {len(rings)}:
+            raise ValueError(f"A round has one record for each of the {len(rings)} streams.")
+        terminals = np.asarray(records[3]) != 0
+        records = (*records[:3], terminals, *records[4:])
+        values = [np.asarray(v, e.type) for v, e in zip(records, self._elements, strict=True)]
+
+        newest = self._index.kinds[rings.slot(streams, rings.counts - 1)]
+        for stream in np.flatnonzero((newest != STEP) & (newest != PADDING)):
+            self._pad(stream)
+        self._write(streams, np.where(terminals, TERMINAL, STEP), values)
 
     def truncate(self, final_observation: npt.ArrayLike, *, stream: int = 0) -> None:
         """Ends the stream's episode, if one is under way, without making it terminal."""
@@ -146,14 +161,18 @@ class ReplayBuffer:
             raise ValueError(f"stream is {stream}, and the buffer has {len(self._rings)}.")
         return int(self._index.kinds[self._rings.slot(stream, int(self._rings.counts[stream]) - 1)])
 
-    def _write(self, stream: int, kind: int, values: list[Any]) -> None:
-        """Writes one row. Columns beyond `values` get zeros."""
-        slot = self.cursor(stream)
+    def _pad(self, stream: int) -> None:
+        for _ in range(self._stack_size - 1):
+            self._write(stream, PADDING, [])
+
+    def _write(self, stream: Any, kind: Any, values: list[Any]) -> None:
+        """Writes a row to a stream, or one to each of several. Columns beyond `values` get zeros."""
+        slot = self._rings.slot(stream, self._rings.counts[stream])
         for index, column in enumerate(self._store.values()):
             column[slot] = values[index] if index < len(values) else 0
         self._index.kinds[slot] = kind
         self._rings.counts[stream] += 1
-        self.add_count += 1
+        self.add_count += np.size(stream)
         self._update_invalid_range()
 
     def _update_invalid_range(self) -> None:

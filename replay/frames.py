@@ -50,25 +50,33 @@ class CompressedFrames:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __setitem__(self, row: int, frame: npt.ArrayLike) -> None:
-        block = np.empty((1, *self.shape[1:]), self.dtype)
-        block[0] = frame
-        self.references[row] = (block, 0)
-        stream = row // self._stream_rows
-        self._open_rows[stream].append(row)
-        if len(self._open_rows[stream]) == BLOCK_FRAMES:
-            self.seal(stream)
+    def __setitem__(self, rows: Any, frames: npt.ArrayLike) -> None:
+        rows = np.ravel(rows).tolist()
+        blocks = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        blocks[:] = frames
+        for index, row in enumerate(rows):
+            self.references[row] = (blocks[index : index + 1], 0)
+            stream = row // self._stream_rows
+            self._open_rows[stream].append(row)
+            if len(self._open_rows[stream]) == BLOCK_FRAMES:
+                self.seal(stream)
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         references = np.asarray(self.references[rows])
         frames = np.empty((references.size, *self.shape[1:]), self.dtype)
         decompressor = zstandard.ZstdDecompressor()
         flat = references.reshape(-1)
-        previous, decoded = None, frames
-        for index, (block, offset) in enumerate(flat.tolist()):
-            if block is not previous:
-                previous, decoded = block, self._decode(block, decompressor)
-            frames[index] = decoded[offset]
+        # Two stacks that overlap go back and forth between two blocks.
+        latest: Any = (None, None)
+        before = latest
+        for index, (block, offset) in enumerate(
+            zip(flat["block"], flat["offset"].tolist(), strict=True)
+        ):
+            if block is not latest[0]:
+                if block is not before[0]:
+                    before = block, self._decode(block, decompressor)
+                latest, before = before, latest
+            frames[index] = latest[1][offset]
         return frames.reshape(references.shape + self.shape[1:])
 
     def seal(self, stream: int) -> None:

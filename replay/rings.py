@@ -1,5 +1,7 @@
 """Where the rows of several streams lie in one flat array."""
 
+from typing import Any
+
 import numpy as np
 
 
@@ -18,7 +20,8 @@ class Rings:
         """The number of each stream's oldest row that has not been overwritten."""
         return np.maximum(self.counts - self.size, 0)
 
-    def slot(self, stream: int, row: int) -> int:
+    def slot(self, stream: Any, row: Any) -> Any:
+        """For one stream and row, or arrays of them."""
         return stream * self.size + row % self.size
 
     def slots(self, stream: int, start: int, stop: int) -> np.ndarray:

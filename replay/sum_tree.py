@@ -28,25 +28,27 @@ class SumTree:
     def set(self, indices: np.ndarray, values: npt.ArrayLike) -> None:
         """Sets the leaves `indices` [B]. Of a repeated index, the last value stays."""
         self.leaves[indices] = values
-        nodes = indices + self.num_sum_nodes
-        for _ in range(self._depth):
-            # Paths from shallow leaves wait at the root for those from deep ones.
-            nodes = np.maximum(nodes - 1, 0) >> 1
-            left = 2 * nodes + 1
-            self.tree[nodes] = self.tree[left] + self.tree[left + 1]
+        # Counting from 1, node n has the children 2n and 2n+1.
+        nodes = indices + len(self.leaves)
+        pairs = self.tree[1:].reshape(-1, 2)
+        lefts, rights = pairs[:, 0], pairs[:, 1]
+        # Paths from shallow leaves wait at the root for those from deep ones.
+        for level in np.maximum(nodes >> np.arange(1, self._depth + 1)[:, None], 1) - 1:
+            self.tree[level] = lefts[level] + rights[level]
 
     def find(self, values: np.ndarray) -> np.ndarray:
         """The leaves [B] in which the running sum passes each of `values` [B]."""
         values = values.astype(np.float64)
         nodes = np.zeros(len(values), np.int64)
-        for _ in range(self._depth):
-            is_sum = nodes < self.num_sum_nodes
-            left = 2 * nodes * is_sum + 1
-            left_sums = self.tree[left]
+        pairs = self.tree[1:].reshape(-1, 2)  # Row n holds the children of node n.
+        for remaining in reversed(range(self._depth)):
+            # Only the last step can start from a leaf.
+            left, right = pairs.take(nodes, axis=0, mode="clip").T
             # Rounding can leave a value at the very end of its subtree: never enter an empty one.
-            go_right = (values >= left_sums) & (self.tree[left + 1] > 0)
-            values -= left_sums * go_right
-            nodes = np.where(is_sum, left + go_right, nodes)
+            go_right = (values >= left) & (right > 0)
+            values -= left * go_right
+            children = 2 * nodes + 1 + go_right
+            nodes = children if remaining else np.where(nodes < len(pairs), children, nodes)
         return nodes - self.num_sum_nodes
 
     def stratify(self, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -78,15 +78,15 @@ def gather(store: Mapping[str, Any], windows: np.ndarray, stack_size: int, gamma
     returns = np.einsum("bn...,n->b...", rewards, gamma ** np.arange(horizon))
 
     # Both stacks come from one read, so that a compressed block is decoded once.
-    frames = store["observation"][windows]
-    next_frames = frames[rows[:, None], lengths[:, None] + np.arange(stack_size)]
+    next_windows = windows[rows[:, None], lengths[:, None] + np.arange(stack_size)]
+    frames = store["observation"][np.hstack([windows[:, :stack_size], next_windows])]
 
     extras = tuple(name for name in store if name not in BUILT_IN_COLUMNS)
     return _batch_type(extras)(
         np.moveaxis(frames[:, :stack_size], 1, -1),
         store["action"][slots],
         returns.astype(np.promote_types(rewards.dtype, np.float32)),
-        np.moveaxis(next_frames, 1, -1),
+        np.moveaxis(frames[:, stack_size:], 1, -1),
         store["action"][next_slots],
         store["reward"][next_slots],
         is_terminal.astype(store["terminal"].dtype),

@@ -9,7 +9,7 @@ import gin
 from gymnasium import spaces
 
 from agents import DQNAgent, RainbowAgent, gin_state
-from agents.replay_agent import ReplayAgent
+from agents.base_agent import BaseAgent
 from agents.settings import configurable
 from replay import storage
 from replay.errors import MissingFileError, SettingError, suggestion
@@ -17,11 +17,11 @@ from replay.storage import PathLike, Tree
 from runner import checkpoints, console, gin_files
 from runner.run_directory import RunDirectory
 
-AGENTS: dict[str, type[ReplayAgent]] = {"dqn": DQNAgent, "rainbow": RainbowAgent}
+AGENTS: dict[str, type[BaseAgent]] = {"dqn": DQNAgent, "rainbow": RainbowAgent}
 _NOT_FOR_ACTING = (".create_environment_fn", ".epsilon_fn", ".optimizer")
 
 
-def agent_class(name: str | None) -> type[ReplayAgent]:
+def agent_class(name: str | None) -> type[BaseAgent]:
     if name not in AGENTS:
         raise SettingError(
             f"create_agent.agent_name is {name!r}, and must be {' or '.join(map(repr, AGENTS))}."
@@ -33,7 +33,7 @@ def agent_class(name: str | None) -> type[ReplayAgent]:
 @configurable(fixed=("environment", "num_envs", "seed"))
 def create_agent(
     environment: Any, agent_name: str | None = None, *, num_envs: int | None = None, seed: int = 0
-) -> ReplayAgent:
+) -> BaseAgent:
     """The configured agent, for the spaces of one environment or of a vector of them."""
     return agent_class(agent_name)(
         num_actions=int(environment.action_space.n),
@@ -82,14 +82,14 @@ def require_saved(run: RunDirectory, matters: Callable[[str], bool]) -> None:
             )
 
 
-def build_agent(run: RunDirectory, seed: int | None = None) -> ReplayAgent:
+def build_agent(run: RunDirectory, seed: int | None = None) -> BaseAgent:
     """The run's agent before any training. Call it inside `configured_as`."""
     seed = gin.query_parameter("Runner.seed") if seed is None else seed
     require_saved(run, lambda name: not name.endswith(_NOT_FOR_ACTING))
     return create_agent(SavedSpaces(**run.description()["spaces"]), seed=seed)
 
 
-def load_agent(run_dir: PathLike, iteration: int | str = "latest") -> ReplayAgent:
+def load_agent(run_dir: PathLike, iteration: int | str = "latest") -> BaseAgent:
     """A run's agent in `eval_mode`, with the weights of an iteration, "latest", "best" or "init".
 
     It reads neither the replay nor the optimizer's state, and leaves gin as it was.

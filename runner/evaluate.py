@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from agents import seeds
-from agents.replay_agent import ReplayAgent
+from agents.base_agent import BaseAgent
 from replay.errors import SettingError
 from runner import agent_factory, cli, console, flag_bindings, video
 from runner.envs.emulators import same_game
@@ -105,7 +105,7 @@ _TEXT = (
 )
 
 
-def _play(agent: ReplayAgent, envs: EnvFactory, rule: Rule, options: flags.FlagValues) -> History:
+def _play(agent: BaseAgent, envs: EnvFactory, rule: Rule, options: flags.FlagValues) -> History:
     """Returns a history that begins with the first episode."""
     unit = "steps" if options.steps else "episodes"
 
@@ -122,7 +122,7 @@ def _play(agent: ReplayAgent, envs: EnvFactory, rule: Rule, options: flags.FlagV
     return first
 
 
-def _require_same_spaces(agent: ReplayAgent, envs: EnvFactory) -> None:
+def _require_same_spaces(agent: BaseAgent, envs: EnvFactory) -> None:
     shape = envs.observation_space.shape
     if (envs.num_actions, shape) != (agent.num_actions, agent.observation_shape):
         raise SettingError(

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from agents import Agent
+from agents.stopwatch import Stopwatch
 from runner.envs.vector import VectorEnv, episode_ends
 
 
@@ -24,7 +25,14 @@ class StopRule(Protocol):
 class Loop:
     """Steps an agent through N environments. Episodes carry over from one `run` to the next."""
 
-    def __init__(self, env: VectorEnv, agent: Agent, max_episode_len: int | None) -> None:
+    def __init__(
+        self,
+        env: VectorEnv,
+        agent: Agent,
+        max_episode_len: int | None,
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
+        self._stopwatch = stopwatch or Stopwatch()
         self._env = env
         self._agent = agent
         self._max_episode_len = max_episode_len or np.inf
@@ -45,11 +53,13 @@ class Loop:
 
     def _round(self, rule: StopRule) -> None:
         if self.observations is None:
-            self.observations = self._env.reset()
+            with self._stopwatch("emulator"):
+                self.observations = self._env.reset()
             self.returns[:], self.lengths[:] = 0, 0
 
         actions = self._agent.batch_act(self.observations)
-        self.observations, rewards, dones, infos = self._env.step(actions)
+        with self._stopwatch("emulator"):
+            self.observations, rewards, dones, infos = self._env.step(actions)
         self.returns += rewards
         self.lengths += 1
 
@@ -65,5 +75,6 @@ class Loop:
         if is_last:
             self.observations = None
         elif ended.any():
-            self.observations = self._env.reset(~ended)
+            with self._stopwatch("emulator"):
+                self.observations = self._env.reset(~ended)
             self.returns[ended], self.lengths[ended] = 0, 0

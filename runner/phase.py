@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from agents import Agent
+from agents.stopwatch import Stopwatch
 from replay.storage import Tree
 from runner import console
 from runner.envs.resumable import ResumableEnv
@@ -22,6 +23,7 @@ class Phase:
         agent: Agent,
         max_episode_len: int,
         rule_type: type[Rule],
+        stopwatch: Stopwatch | None = None,
     ) -> None:
         self.name = name  # The prefix of its metrics.
         self.rule: Rule | None = None  # None until the phase's turn comes in an iteration.
@@ -30,13 +32,14 @@ class Phase:
         self._agent = agent
         self._max_episode_len = max_episode_len
         self._rule_type = rule_type
+        self._stopwatch = stopwatch or Stopwatch()
         self._opened: tuple[ResumableEnv, Loop] | None = None
 
     def _open(self) -> tuple[ResumableEnv, Loop]:
         """Environments are made on first use, since a run may never evaluate."""
         if self._opened is None:
             env = self._create_env()
-            self._opened = env, Loop(env, self._agent, self._max_episode_len)
+            self._opened = env, Loop(env, self._agent, self._max_episode_len, self._stopwatch)
         return self._opened
 
     def close(self) -> None:
@@ -80,11 +83,13 @@ class Phase:
             env, loop = self._opened
             games = {"env": env.state(), "returns": loop.returns, "lengths": loop.lengths}
         rule = dataclasses.asdict(self.rule) if self.rule else None
-        return {"rule": rule, "seconds": self.seconds, "games": games}
+        parts = self._stopwatch.seconds
+        return {"rule": rule, "seconds": self.seconds, "parts": parts, "games": games}
 
     def restore(self, state: Tree) -> None:
         self.rule = self._rule_type(**state["rule"]) if state["rule"] else None
         self.seconds = state["seconds"]
+        self._stopwatch.seconds.update(state.get("parts", {}))
         if (games := state["games"]) is None:
             return
         (env, loop), done = self._open(), 0.0

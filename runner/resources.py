@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 import runner
-from agents.replay_agent import ReplayAgent
+from agents.base_agent import BaseAgent
 from replay import frames
 from replay.errors import SettingError
 from replay.storage import Tree
@@ -57,7 +57,7 @@ class Needs:
 
 
 def estimate(
-    agent: ReplayAgent, envs: EnvFactory, *, num_envs: int, weight_files: int, kept_steps: int
+    agent: BaseAgent, envs: EnvFactory, *, num_envs: int, weight_files: int, kept_steps: int
 ) -> Needs:
     """Refuses a replay that will not fit, now and not hours into the run."""
     capacity = agent.replay_size.replay_capacity

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from agents import gin_state
-from agents.replay_agent import ReplayAgent
+from agents.base_agent import BaseAgent
 from agents.settings import configurable
 from replay.storage import PathLike, Tree
 from runner import console, gin_files, resolved_config, resources
@@ -97,7 +97,7 @@ class Runner(Plan):
             f"# Expected memory: {memory}\n# Expected disk: {disk}"
         )
 
-    def _create_agent(self) -> ReplayAgent:
+    def _create_agent(self) -> BaseAgent:
         return create_agent(self._envs, num_envs=self.num_envs, seed=self.seed)
 
     def _description(self) -> Tree:

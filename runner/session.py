@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from agents import seeds
-from agents.replay_agent import ReplayAgent
+from agents.base_agent import BaseAgent
 from replay import storage
 from replay.archive import ReplayArchive
 from replay.errors import DamagedFileError
@@ -26,7 +26,7 @@ from runner.stop_rules import EpisodesPastSteps, TrainingSteps
 
 class Session:
     def __init__(
-        self, plan: Plan, directory: RunDirectory, agent: ReplayAgent, envs: EnvFactory
+        self, plan: Plan, directory: RunDirectory, agent: BaseAgent, envs: EnvFactory
     ) -> None:
         self._plan = plan
         self._directory = directory
@@ -38,7 +38,7 @@ class Session:
 
         cap = plan.max_steps_per_episode
         self._training = Phase(
-            "train", lambda: envs.vector(plan.num_envs), agent, cap, TrainingSteps
+            "train", lambda: envs.vector(plan.num_envs), agent, cap, TrainingSteps, agent.stopwatch
         )
         self._evaluation = Phase(
             "eval",
@@ -142,6 +142,7 @@ class Session:
             **self._evaluation.take_metrics(),
             "loss": None,
             **agent.take_metrics(),
+            **{f"{part}_seconds": spent for part, spent in agent.stopwatch.take().items()},
         }
         if row["loss"] is not None and not math.isfinite(row["loss"]):
             console.warn(

@@ -13,6 +13,7 @@ from runner import train
 
 ROOT = Path(__file__).resolve().parents[1]
 TIMINGS = ("elapsed_seconds", "train_steps_per_second", "eval_steps_per_second")
+TIMINGS += ("emulator_seconds", "acting_seconds", "replay_seconds", "learning_seconds")
 
 TINY_CARTPOLE = [
     "MLPNetwork.hidden_units = 16",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from agents import xla
-from agents.replay_agent import ReplayAgent
+from agents.base_agent import BaseAgent
 from replay.storage import Tree
 from runner.analysis import measures
 from runner.analysis.states import States
@@ -33,7 +33,7 @@ class Diagnosis:
 
 
 class Probe:
-    def __init__(self, agent: ReplayAgent, states: States, residual_gamma: float | None) -> None:
+    def __init__(self, agent: BaseAgent, states: States, residual_gamma: float | None) -> None:
         self._agent = agent
         self._states = states
         self._residual_gamma = residual_gamma
@@ -81,7 +81,7 @@ class Probe:
         self, params: Any, states: jax.Array
     ) -> tuple[jax.Array, jax.Array, dict[str, jax.Array]]:
         """Features [B, d], action values [B, A], and each layer's total |activation| [1, U]."""
-        output = self._agent.learner.apply(params, states)
+        output = self._agent.forward(params, states)
         activity = {
             layer: jnp.abs(values).reshape(-1, values.shape[-1]).sum(axis=0, keepdims=True)
             for layer, values in output.activations.items()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from agents.replay_agent import ReplayAgent
+from agents.base_agent import BaseAgent
 from replay import shards, storage
 from replay.errors import DamagedFileError, MissingFileError, SettingError
 from replay.fixed_replay_buffer import FixedReplayBuffer
@@ -54,7 +54,7 @@ class States:
         except (OSError, *_BAD_FILE):
             return False
 
-    def require_fit(self, agent: ReplayAgent, game: str | None, source: Path) -> None:
+    def require_fit(self, agent: BaseAgent, game: str | None, source: Path) -> None:
         if self.state.shape[1:] != agent.state_shape:
             raise SettingError(
                 f"{source} holds states of shape {self.state.shape[1:]}, "
@@ -81,7 +81,7 @@ def load(path: Path) -> States:
     return states
 
 
-def random_states(agent: ReplayAgent, count: int, seed: int) -> States:
+def random_states(agent: BaseAgent, count: int, seed: int) -> States:
     rng, shape = np.random.default_rng(seed), (2, count, *agent.state_shape)
     if np.dtype(agent.observation_dtype) == np.uint8:
         state, next_state = rng.integers(256, size=shape, dtype=np.uint8)
@@ -102,7 +102,7 @@ class ReplayChoice:
 
 def sample(
     choice: ReplayChoice,
-    agent: ReplayAgent,
+    agent: BaseAgent,
     game: str | None,
     *,
     count: int,
@@ -162,7 +162,7 @@ def _require_game(found: str | None, expected: str | None, source: Path) -> None
         raise SettingError(f"{source} holds {found}, and the agent played {expected}.")
 
 
-def _require_actions(actions: np.ndarray, agent: ReplayAgent, source: Path) -> None:
+def _require_actions(actions: np.ndarray, agent: BaseAgent, source: Path) -> None:
     if actions.max() >= agent.num_actions:
         raise SettingError(
             f"{source} holds action {actions.max()}, and the agent has only "

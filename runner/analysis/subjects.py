@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from agents import gin_state
-from agents.replay_agent import ReplayAgent
+from agents.base_agent import BaseAgent
+from agents.networks import Network
 from replay import storage
 from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError
 from replay.storage import Tree
@@ -24,6 +25,7 @@ _K = TypeVar("_K")
 _V = TypeVar("_V")
 # Beside a network's own settings, only these change what the analysis finds.
 _SHAPING = ("network", "stack_size", "num_atoms", "vmin", "vmax", "input_bounds")
+_SIZES = ("output_shape", "num_layers", "hidden_units", "input_bounds")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Hints:
 @dataclasses.dataclass(frozen=True)
 class Subject:
     root: Path
-    agent: ReplayAgent
+    agent: BaseAgent
     game: str | None
     checkpoints: dict[int, Path | None]  # None is a fresh initialisation, which has no file.
     read_weights: Callable[[Path], Tree]
@@ -50,6 +52,9 @@ class Subject:
         """Its settings can change the features of the same weights, as input bounds do."""
         network = self.agent.learner.network
         names = [name for name in network.__dataclass_fields__ if name not in ("parent", "name")]
+        if isinstance(network, Network):  # A new option at its default must outdate no results.
+            default = type(network)
+            names = [n for n in names if n in _SIZES or getattr(network, n) != getattr(default, n)]
         fields = {name: resolved_config.as_text(getattr(network, name)) for name in names}
         return {"class": type(network).__name__, **fields}
 

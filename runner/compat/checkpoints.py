@@ -9,8 +9,8 @@ import gin
 import numpy as np
 
 from agents import DQNAgent, RainbowAgent
+from agents.base_agent import BaseAgent
 from agents.networks import MLPNetwork
-from agents.replay_agent import ReplayAgent
 from replay import safe_pickle, storage
 from replay.errors import DamagedFileError, SettingError
 from replay.storage import Tree
@@ -92,7 +92,7 @@ def guess_game(weights: Tree) -> str | None:
 
 def build_agent(
     weights: Tree, agent_name: str | None, game: str | None, num_actions: int | None, seed: int
-) -> ReplayAgent:
+) -> BaseAgent:
     """A fresh agent with a network of that shape. What is not given is read from the weights."""
     if agent_name is not None and agent_name not in AGENT_NAMES:
         raise SettingError(

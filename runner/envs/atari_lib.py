@@ -1,16 +1,17 @@
 """Atari games as Gymnasium environments."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-from agents.settings import Count, PositiveCount, configurable
+from agents.settings import Count, PositiveCount, Range, configurable
 from replay.errors import UserError
 from runner.envs.emulators import FRAME_SIZE, AtariProtocol, Emulators, game_named
 
 MAX_EPISODE_STEPS = 27_000  # 108,000 frames: half an hour of play.
+_FrameSize = Annotated[int, Range("a whole number from 8 to 160, the screen's width", 8, 160)]
 
 
 class NoGameError(UserError, AssertionError):
@@ -53,15 +54,18 @@ def create_atari_environment(
     terminal_on_life_loss: bool = False,
     max_start_noops: Count = 0,
     frame_skip: PositiveCount = 4,
+    frame_size: _FrameSize = FRAME_SIZE,
 ) -> AtariEnv:
-    """A game that gives uint8 (84, 84, 1) frames and raw rewards."""
+    """A game that gives uint8 (frame_size, frame_size, 1) frames and raw rewards."""
     if game_name is None:
         raise NoGameError(
             "No game is named. Pass --game=Pong, or bind create_atari_environment.game_name."
         )
     game = game_named(game_name)
     return AtariEnv(
-        AtariProtocol(game, sticky_actions, terminal_on_life_loss, max_start_noops, frame_skip)
+        AtariProtocol(
+            game, sticky_actions, terminal_on_life_loss, max_start_noops, frame_skip, frame_size
+        )
     )
 
 

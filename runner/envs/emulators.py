@@ -52,6 +52,7 @@ class AtariProtocol:
     terminal_on_life_loss: bool
     max_start_noops: int
     frame_skip: int
+    frame_size: int = FRAME_SIZE
 
     def describe(self) -> dict[str, Any]:
         rom = Path(str(roms.get_rom_path(_ROM_IDS[self.game]))).read_bytes()
@@ -59,10 +60,10 @@ class AtariProtocol:
 
 
 class Emulators:
-    """A `VectorEnv` of uint8 frames [N, 84, 84, 1], or in `colour` [N, 210, 160, 3]."""
+    """A `VectorEnv` of uint8 frames [N, size, size, 1], or in `colour` [N, 210, 160, 3]."""
 
     def __init__(self, protocol: AtariProtocol, num_envs: int, *, colour: bool = False) -> None:
-        shape = (210, 160, 3) if colour else (FRAME_SIZE, FRAME_SIZE, 1)
+        shape = (210, 160, 3) if colour else (protocol.frame_size, protocol.frame_size, 1)
         self._ale = AtariVectorEnv(
             _ROM_IDS[protocol.game],
             num_envs,

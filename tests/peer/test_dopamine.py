@@ -84,7 +84,7 @@ def test_same_loss_and_gradients(dopamine, name, agent_type):
         given["states"], given["actions"], given["returns"], discounts, given["next_states"]
     )
     gradient = xla.jit(jax.grad(agent.learner.objective, has_aux=True))
-    gradients, result = gradient(online, target, batch, given["weights"], None)
+    gradients, result = gradient(online, target, batch, given["weights"], jax.random.key(0))
     assert result.metrics["loss"] == pytest.approx(their_loss, rel=1e-5)
     for layer, parts in gradients.items():
         for part, ours in parts.items():

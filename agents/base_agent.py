@@ -1,0 +1,261 @@
+"""An actor, a store of frames, a trainer and the learner, joined into an agent."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+import numpy.typing as npt
+import optax
+from flax import linen as nn
+
+from agents import replay_source, seeds, xla
+from agents.actor import Actor
+from agents.exploration import linearly_decaying_epsilon
+from agents.learner import Learner
+from agents.networks import NatureNetwork
+from agents.optimizers import create_optimizer
+from agents.protocols import BoundNetwork, LossOutput, NetworkOutput
+from agents.seeds import Stream
+from agents.settings import Count, Fraction, PositiveCount
+from agents.stopwatch import Stopwatch
+from agents.trainer import Trainer
+from replay import archive, storage
+from replay.circular_replay_buffer import ReplayBuffer
+from replay.errors import SettingError
+from replay.storage import PathLike, Tree
+
+FROM_ENVIRONMENT = ("num_actions", "observation_shape", "observation_dtype", "num_envs", "seed")
+_SAVE_FILE = "agent.safetensors"
+_REPLAY_FOLDER = "agent_replay"  # Not "replay": saving into a run must leave the run's alone.
+_FIXED_KEY: Any = np.zeros(2, np.uint32)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class BaseAgent(abc.ABC):
+    """`ReplayAgent` and `RolloutAgent` say when it learns. Their subclasses give the loss.
+
+    Periods count agent steps over all environments.
+    """
+
+    num_actions: int
+    observation_shape: tuple[int, ...] = (84, 84, 1)
+    observation_dtype: npt.DTypeLike = np.uint8
+    num_envs: int = 1
+    seed: int = 0
+
+    network: Callable[..., nn.Module] = NatureNetwork
+    optimizer: Callable[[], optax.GradientTransformation] = create_optimizer
+    stack_size: PositiveCount | None = None  # 4 for one-channel images, else 1.
+    gamma: Fraction = 0.99
+    epsilon_fn: Callable[[int, int, int, float], float] = linearly_decaying_epsilon
+    epsilon_train: Fraction = 0.01
+    epsilon_eval: Fraction = 0.001
+    epsilon_decay_period: Count = 250_000
+    clip_rewards: bool = True
+
+    has_target: ClassVar[bool]
+
+    # What makes one agent differ from another.
+
+    @property
+    @abc.abstractmethod
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape of the network's outputs for one state."""
+
+    @abc.abstractmethod
+    def q_values(self, outputs: jax.Array) -> jax.Array:
+        """From outputs [B, *output_shape] to action values [B, num_actions]."""
+
+    @abc.abstractmethod
+    def loss(
+        self, online: BoundNetwork, target: BoundNetwork, batch: Any, key: jax.Array
+    ) -> LossOutput:
+        """See `agents.protocols.Loss`."""
+
+    def network_inputs(self, states: jax.Array, key: jax.Array) -> tuple[jax.Array, ...]:
+        """What the network is given, to act on `states` or to be analysed."""
+        return (states,)
+
+    def policy(self, outputs: jax.Array, key: jax.Array) -> jax.Array:
+        """From outputs [B, *output_shape] to the actions [B] of steps that do not explore."""
+        return self.q_values(outputs).argmax(axis=-1)
+
+    # What makes replay differ from rollouts.
+
+    @abc.abstractmethod
+    def _create_trainer(self) -> Trainer: ...
+
+    @abc.abstractmethod
+    def _new_replay(self, num_streams: int) -> ReplayBuffer: ...
+
+    def __post_init__(self) -> None:
+        is_grayscale = len(self.observation_shape) == 3 and self.observation_shape[-1] == 1
+        self.frame_shape = self.observation_shape[:-1] if is_grayscale else self.observation_shape
+        self.stack_size = self._stack_size = self.stack_size or (4 if is_grayscale else 1)
+        self.eval_mode = False
+        self.training_steps = 0
+        self.stopwatch = Stopwatch()
+        self.replay_size = replay_source.replay_size()
+
+        example: Any = np.zeros((1, *self.state_shape), self.observation_dtype)
+        self.learner = Learner(
+            self.network(output_shape=self.output_shape),
+            self.loss,
+            self.optimizer(),
+            self.network_inputs(example, _FIXED_KEY),
+            seeds.derive(self.seed, Stream.LEARNER),
+            has_target=self.has_target,
+        )
+        self._trainer = self._create_trainer()
+        # Evaluation has its own actor, so that it leaves no trace in training.
+        self._training_actor = self._create_actor(Stream.TRAINING_ACTOR, with_noise=True)
+        self._evaluation_actor = self._create_actor(Stream.EVALUATION_ACTOR, with_noise=False)
+
+    def _create_actor(self, stream: Stream, *, with_noise: bool) -> Actor:
+        @xla.jit
+        def choose(params: Any, states: jax.Array, key: jax.Array) -> jax.Array:
+            noise_key, input_key, policy_key = jax.random.split(key, 3)
+            network = self.learner.bind(params, noise_key if with_noise else None)
+            return self.policy(network(*self.network_inputs(states, input_key)).outputs, policy_key)
+
+        return Actor(
+            self.num_actions,
+            self._stack_size,
+            lambda states, key: choose(self.learner.state.params, states, key),
+            seeds.derive(self.seed, stream),
+        )
+
+    def forward(self, params: Any, states: jax.Array) -> NetworkOutput:
+        """The network without noise, and with the same random inputs for every state and call."""
+        _, *others = self.network_inputs(states[:1], _FIXED_KEY)
+        repeated = (other.repeat(len(states), axis=0) for other in others)
+        return self.learner.bind(params)(states, *repeated)
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return (*self.frame_shape, self._stack_size)
+
+    @property
+    def updates(self) -> int:
+        return self._trainer.updates
+
+    @functools.cached_property
+    def replay(self) -> ReplayBuffer:
+        """Made on first use, so that evaluation and analysis do not pay for it."""
+        return self._new_replay(self.num_envs)
+
+    # Acting and learning.
+
+    def batch_act(self, observations: Sequence[Any]) -> np.ndarray:
+        """From observations [N, *observation_shape] to actions [N]."""
+        frames = self._frames(observations)
+        if self.eval_mode:
+            return self._evaluation_actor.act(frames, self.epsilon_eval)
+
+        self._fit_replay_to(len(frames))
+        actor = self._training_actor
+        if not self.replay.is_empty():
+            for stream in actor.interrupted(frames):  # No transition may span a restart.
+                self.replay.truncate(actor.latest_frames[stream], stream=stream)
+        trainer, steps = self._trainer, self.training_steps
+        epsilon = self.epsilon_fn(
+            self.epsilon_decay_period, steps, trainer.warmup_steps, self.epsilon_train
+        )
+        with self.stopwatch("acting"):
+            actions = actor.act(frames, epsilon, lambda: trainer.while_acting(self.replay, steps))
+        self._acted_on = frames, actions
+        return actions.copy()
+
+    def batch_observe(
+        self, observations: Sequence[Any], rewards: npt.ArrayLike, dones: Any, resets: Any
+    ) -> None:
+        """Stores what the last actions led to, and makes the updates that are due."""
+        frames, ended = self._frames(observations), np.logical_or(dones, resets)
+        if self.eval_mode:
+            self._evaluation_actor.observe(frames, ended)
+            return
+
+        self._training_actor.observe(frames, ended)
+        rewards = np.clip(rewards, -1, 1) if self.clip_rewards else np.asarray(rewards)
+        with self.stopwatch("replay"):
+            self.replay.add_round(*self._acted_on, rewards, dones)
+            for stream in np.flatnonzero(resets):
+                self.replay.truncate(frames[stream], stream=stream)
+        self.training_steps += len(frames)
+        self._trainer.after_round(self.replay, self.training_steps, frames)
+
+    def take_metrics(self) -> dict[str, float]:
+        """The mean loss, and the loss's other scalars, since the last call."""
+        return self._trainer.take_metrics(self.replay)
+
+    def _frames(self, observations: Sequence[Any]) -> np.ndarray:
+        # A copy, because an environment may write its next observation over this one.
+        frames = np.array(observations, self.observation_dtype, order="C")
+        return frames.reshape(len(observations), *self.frame_shape)
+
+    def _fit_replay_to(self, num_envs: int) -> None:
+        if num_envs == self.num_envs:
+            return
+        if not self.replay.is_empty():
+            raise SettingError(
+                f"This agent's replay holds {self.num_envs} environment(s), "
+                f"so it cannot go on training with {num_envs}."
+            )
+        self.replay, self.num_envs = self._new_replay(num_envs), num_envs
+
+    # Saving.
+
+    def save(self, directory: PathLike, *, with_replay: bool = True) -> None:
+        """Writes all that shapes the agent's future into `directory`."""
+        segments = archive.ReplayArchive(Path(directory, _REPLAY_FOLDER))
+        state = self.state(segments if with_replay else None)
+        storage.save_tree(Path(directory, _SAVE_FILE), state)
+        segments.prune(archive.files_named(state["replay"]) if with_replay else ())
+
+    def load(self, directory: PathLike, *, with_replay: bool = True) -> None:
+        """Takes up what `save` wrote. Without the saved replay, the agent's own is emptied."""
+        segments = archive.ReplayArchive(Path(directory, _REPLAY_FOLDER))
+        self.load_state(
+            storage.load_tree(Path(directory, _SAVE_FILE)), segments if with_replay else None
+        )
+
+    def state(self, segments: archive.ReplayArchive | None) -> Tree:
+        """Writes the replay's new rows to `segments`, and returns everything else."""
+        return {
+            "training_steps": self.training_steps,
+            "num_envs": self.num_envs,
+            "replay_layout": self._replay_layout(),
+            "replay": segments.save(self.replay) if segments else None,
+            "learner": self.learner.saved_state(),
+            "trainer": self._trainer.state(),
+            "training_actor": self._training_actor.state(),
+            "evaluation_actor": self._evaluation_actor.state(),
+        }
+
+    def load_state(self, state: Tree, segments: archive.ReplayArchive | None) -> None:
+        """The inverse of `state`. If a file is damaged or does not fit, nothing changes."""
+        replay = self._new_replay(state["num_envs"])
+        if segments and state["replay"]:
+            if state["replay_layout"] != self._replay_layout():
+                raise SettingError(
+                    f"The saved replay has {state['replay_layout']}, and this agent's has "
+                    f"{self._replay_layout()}. Bind the same, or load with with_replay=False."
+                )
+            segments.restore(replay, state["replay"])
+        self.learner.load_state(state["learner"])
+        self.replay, self.num_envs = replay, state["num_envs"]
+        self.training_steps = state["training_steps"]
+        self._trainer.load_state(state["trainer"], with_replay=not replay.is_empty())
+        self._training_actor.load_state(state["training_actor"])
+        self._evaluation_actor.load_state(state["evaluation_actor"])
+
+    def _replay_layout(self) -> Tree:
+        return {
+            "replay_capacity": self.replay_size.replay_capacity,
+            "replay_scheme": getattr(self, "replay_scheme", "rollout"),
+        }
