@@ -59,6 +59,9 @@ class BaseAgent(abc.ABC):
     clip_rewards: bool = True
 
     has_target: ClassVar[bool]
+    debug_settings: ClassVar[
+        Sequence[tuple[str, int]]
+    ]  # With these it learns in a few hundred steps.
 
     # What makes one agent differ from another.
 
@@ -81,6 +84,10 @@ class BaseAgent(abc.ABC):
         """What the network is given, to act on `states` or to be analysed."""
         return (states,)
 
+    def state_values(self, outputs: jax.Array) -> jax.Array:
+        """From outputs [B, *output_shape] to the states' values [B]."""
+        return self.q_values(outputs).max(axis=-1)
+
     def policy(self, outputs: jax.Array, key: jax.Array) -> jax.Array:
         """From outputs [B, *output_shape] to the actions [B] of steps that do not explore."""
         return self.q_values(outputs).argmax(axis=-1)
@@ -93,6 +100,9 @@ class BaseAgent(abc.ABC):
     @abc.abstractmethod
     def _new_replay(self, num_streams: int) -> ReplayBuffer: ...
 
+    @abc.abstractmethod
+    def _require_capacity(self, num_streams: int) -> None: ...
+
     def __post_init__(self) -> None:
         is_grayscale = len(self.observation_shape) == 3 and self.observation_shape[-1] == 1
         self.frame_shape = self.observation_shape[:-1] if is_grayscale else self.observation_shape
@@ -101,6 +111,7 @@ class BaseAgent(abc.ABC):
         self.training_steps = 0
         self.stopwatch = Stopwatch()
         self.replay_size = replay_source.replay_size()
+        self._require_capacity(self.num_envs)
 
         example: Any = np.zeros((1, *self.state_shape), self.observation_dtype)
         self.learner = Learner(
@@ -149,6 +160,22 @@ class BaseAgent(abc.ABC):
         """Made on first use, so that evaluation and analysis do not pay for it."""
         return self._new_replay(self.num_envs)
 
+    def _build_replay(
+        self, create: Callable[..., ReplayBuffer], num_streams: int, horizon: int
+    ) -> ReplayBuffer:
+        self._require_capacity(num_streams)
+        return create(
+            self.frame_shape,
+            self._stack_size,
+            *self.replay_size,
+            horizon,
+            self.gamma,
+            observation_dtype=self.observation_dtype,
+            num_streams=num_streams,
+            compress=True,
+            seed=seeds.derive(self.seed, Stream.REPLAY),
+        )
+
     # Acting and learning.
 
     def batch_act(self, observations: Sequence[Any]) -> np.ndarray:
@@ -183,15 +210,19 @@ class BaseAgent(abc.ABC):
         self._training_actor.observe(frames, ended)
         rewards = np.clip(rewards, -1, 1) if self.clip_rewards else np.asarray(rewards)
         with self.stopwatch("replay"):
-            self.replay.add_round(*self._acted_on, rewards, dones)
-            for stream in np.flatnonzero(resets):
+            slots = self.replay.add_round(*self._acted_on, rewards, dones)
+            for stream in np.flatnonzero(resets).tolist():
                 self.replay.truncate(frames[stream], stream=stream)
         self.training_steps += len(frames)
-        self._trainer.after_round(self.replay, self.training_steps, frames)
+        self._trainer.after_round(self.replay, self.training_steps, slots, frames)
 
     def take_metrics(self) -> dict[str, float]:
         """The mean loss, and the loss's other scalars, since the last call."""
         return self._trainer.take_metrics(self.replay)
+
+    def get_statistics(self) -> list[tuple[str, float]]:
+        """The count of updates, and the mean loss since the last call or NaN."""
+        return [("updates", self.updates), ("loss", self.take_metrics().get("loss", np.nan))]
 
     def _frames(self, observations: Sequence[Any]) -> np.ndarray:
         # A copy, because an environment may write its next observation over this one.

@@ -32,6 +32,6 @@ class DQNAgent(ReplayAgent):
     ) -> LossOutput:
         chosen = at_actions(online(batch.states).outputs, batch.actions)
         best_next = self.next_outputs(online, target, batch.next_states)
-        errors = batch.returns + batch.discounts * best_next - chosen
+        errors = batch.targets(best_next) - chosen
         losses = optax.huber_loss(errors) if self.loss_type == "huber" else jnp.square(errors)
         return LossOutput(losses, metrics={"mean_q": chosen.mean()})

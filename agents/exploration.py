@@ -1,6 +1,8 @@
 """Schedules for epsilon. Each takes (decay_period, step, warmup_steps, epsilon)."""
 
-from agents.settings import configurable
+import math
+
+from agents.settings import Count, configurable
 
 _GIVEN_BY_AGENT = ("decay_period", "step", "warmup_steps", "epsilon")
 
@@ -21,3 +23,13 @@ def linearly_decaying_epsilon(
 def identity_epsilon(decay_period: int, step: int, warmup_steps: int, epsilon: float) -> float:
     """`epsilon` from the first step."""
     return epsilon
+
+
+@configurable(fixed=_GIVEN_BY_AGENT)
+def exponentially_decaying_epsilon(
+    decay_period: int, step: int, warmup_steps: int, epsilon: float, off_after: Count | None = None
+) -> float:
+    """Falls from 1 towards `epsilon`, e-fold each `decay_period`. From step `off_after` it is 0."""
+    if off_after is not None and step >= off_after:
+        return 0.0
+    return epsilon + (1.0 - epsilon) * math.exp(-max(step - warmup_steps, 0) / max(decay_period, 1))

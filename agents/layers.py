@@ -1,4 +1,4 @@
-"""The layers that hold weights. Weights are float32, and each layer computes in its input's type."""
+"""The layers that hold weights. These are float32, and a layer computes in its input's type."""
 
 import math
 

@@ -37,7 +37,7 @@ class Learner:
         network: nn.Module,
         loss: Loss,
         optimizer: optax.GradientTransformation,
-        example_inputs: tuple[np.ndarray, ...],
+        example_inputs: tuple[Any, ...],
         seed: np.random.SeedSequence,
         *,
         has_target: bool = True,

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 
 
 def at_actions(values: jax.Array, actions: jax.Array) -> jax.Array:
@@ -20,3 +21,15 @@ def project_distribution(
     clipped = jnp.clip(atoms, support[0], support[-1])
     shares = jnp.maximum(1 - jnp.abs(clipped[:, None, :] - support[None, :, None]) / spacing, 0)
     return jnp.sum(shares * probabilities[:, None, :], axis=-1)
+
+
+def quantile_huber_loss(
+    quantiles: jax.Array, levels: jax.Array, targets: jax.Array, kappa: float
+) -> jax.Array:
+    """Regresses quantiles [B, N] at `levels` [B or 1, N] on samples [B, M] of the return.
+
+    Equation 10 of Dabney et al. (2018), summed over N and averaged over M. Returns [B].
+    """
+    errors = targets[:, None, :] - quantiles[:, :, None]
+    weights = jnp.abs(levels[:, :, None] - (errors < 0))
+    return jnp.sum(jnp.mean(weights * optax.huber_loss(errors, delta=kappa), axis=2), axis=1)

@@ -33,7 +33,7 @@ class NetworkOutput(NamedTuple):
 
 
 # A network with its weights filled in.
-BoundNetwork = Callable[[jax.Array], NetworkOutput]
+BoundNetwork = Callable[..., NetworkOutput]
 
 
 class Transitions(NamedTuple):
@@ -42,6 +42,18 @@ class Transitions(NamedTuple):
     returns: Any  # [B]: the discounted sum of the n rewards.
     discounts: Any  # [B]: gamma ** n, or 0 where the episode ended.
     next_states: Any  # As states, n steps later.
+
+    def targets(self, next_values: jax.Array) -> jax.Array:
+        """The Bellman targets, from the next states' values [B] or samples of them [B, M]."""
+        return jax.lax.stop_gradient((self.returns + self.discounts * next_values.T).T)
+
+
+class RolloutBatch(NamedTuple):
+    states: Any  # [B, *frame_shape, stack_size]
+    actions: Any  # [B]
+    returns: Any  # [B]: lambda-returns.
+    advantages: Any  # [B]: the returns less the states' values.
+    outputs: Any  # [B, *output_shape]: the network's, when it acted.
 
 
 class LossOutput(NamedTuple):

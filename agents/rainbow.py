@@ -51,7 +51,7 @@ class RainbowAgent(ReplayAgent):
         self, online: BoundNetwork, target: BoundNetwork, batch: Transitions, key: jax.Array
     ) -> LossOutput:
         best_next = self.next_outputs(online, target, batch.next_states)
-        atoms = batch.returns[:, None] + batch.discounts[:, None] * self.support
+        atoms = batch.targets(jnp.broadcast_to(self.support, best_next.shape))
         targets = project_distribution(atoms, jax.nn.softmax(best_next), jnp.asarray(self.support))
 
         logits = at_actions(online(batch.states).outputs, batch.actions)

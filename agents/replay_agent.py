@@ -7,7 +7,7 @@ from typing import Literal
 
 import jax
 
-from agents import replay_source, seeds
+from agents import replay_source
 from agents.base_agent import FROM_ENVIRONMENT, BaseAgent
 from agents.losses import at_actions
 from agents.protocols import BoundNetwork
@@ -33,14 +33,16 @@ class ReplayAgent(BaseAgent):
     double_dqn: bool = False
 
     has_target = True
+    debug_settings = (
+        ("min_replay_history", 150),
+        ("target_update_period", 100),
+        ("epsilon_decay_period", 100),
+    )
 
     def __post_init__(self) -> None:
         is_prioritized = self.replay_scheme == "prioritized"
         self._priority_rule = replay_source.priority_rule() if is_prioritized else None
         super().__post_init__()
-        require_capacity(
-            self.replay_size.replay_capacity, self._stack_size, self.update_horizon, self.num_envs
-        )
 
     def next_outputs(
         self, online: BoundNetwork, target: BoundNetwork, next_states: jax.Array
@@ -67,14 +69,8 @@ class ReplayAgent(BaseAgent):
         create: Callable[..., ReplayBuffer] = ReplayBuffer
         if self._priority_rule:
             create = functools.partial(PrioritizedReplayBuffer, priority_rule=self._priority_rule)
-        return create(
-            self.frame_shape,
-            self._stack_size,
-            *self.replay_size,
-            self.update_horizon,
-            self.gamma,
-            observation_dtype=self.observation_dtype,
-            num_streams=num_streams,
-            compress=True,
-            seed=seeds.derive(self.seed, seeds.Stream.REPLAY),
-        )
+        return self._build_replay(create, num_streams, self.update_horizon)
+
+    def _require_capacity(self, num_streams: int) -> None:
+        capacity = self.replay_size.replay_capacity
+        require_capacity(capacity, self._stack_size, self.update_horizon, num_streams)

@@ -39,7 +39,9 @@ class ReplayTrainer(Trainer):
         # The newest dispatch's indices and result. It is read one later, when it is ready.
         self._in_flight: tuple[np.ndarray, UpdateResult] | None = None
 
-    def after_round(self, replay: ReplayBuffer, agent_steps: int, frames: np.ndarray) -> None:
+    def after_round(
+        self, replay: ReplayBuffer, agent_steps: int, slots: np.ndarray, frames: np.ndarray
+    ) -> None:
         if not self._schedule.overlap:
             self._catch_up(replay, agent_steps)
             with self._stopwatch("learning"):  # Acting would wait, and be charged for it.

@@ -14,6 +14,7 @@ class Stream(enum.IntEnum):
     EVALUATION_ACTOR = 3
     TRAINING_ENVS = 4
     EVALUATION_ENVS = 5
+    MINIBATCHES = 6
 
 
 def derive(seed: int, stream: Stream, *path: int) -> np.random.SeedSequence:

@@ -23,8 +23,10 @@ class Trainer(abc.ABC):
         self._metric_count = 0
 
     @abc.abstractmethod
-    def after_round(self, replay: ReplayBuffer, agent_steps: int, frames: np.ndarray) -> None:
-        """Called when a round is stored. It led to `frames` [N, *frame_shape], which are not."""
+    def after_round(
+        self, replay: ReplayBuffer, agent_steps: int, slots: np.ndarray, frames: np.ndarray
+    ) -> None:
+        """A round is stored in `slots` [N]. It led to `frames` [N, ...], which are not yet."""
 
     def while_acting(self, replay: ReplayBuffer, agent_steps: int) -> None:  # noqa: B027
         """Called when the device has been asked for a round's actions."""

@@ -124,8 +124,8 @@ class ReplayBuffer:
         if final_observation is not None:
             self.truncate(final_observation, stream=stream)
 
-    def add_round(self, *records: Any) -> None:
-        """Like `add` for every stream at once: each of `records` has a first axis of streams."""
+    def add_round(self, *records: Any) -> np.ndarray:
+        """Like `add` for all N streams at once, from columns [N, ...]. Returns the slots [N]."""
         self._require_fit()
         rings, streams = self._rings, np.arange(len(self._rings))
         self._check_add_types(*(record[0] for record in records))
@@ -136,9 +136,10 @@ class ReplayBuffer:
         values = [np.asarray(v, e.type) for v, e in zip(records, self._elements, strict=True)]
 
         newest = self._index.kinds[rings.slot(streams, rings.counts - 1)]
-        for stream in np.flatnonzero((newest != STEP) & (newest != PADDING)):
+        for stream in np.flatnonzero((newest != STEP) & (newest != PADDING)).tolist():
             self._pad(stream)
         self._write(streams, np.where(terminals, TERMINAL, STEP), values)
+        return rings.slot(streams, rings.counts - 1)
 
     def truncate(self, final_observation: npt.ArrayLike, *, stream: int = 0) -> None:
         """Ends the stream's episode, if one is under way, without making it terminal."""
@@ -166,7 +167,7 @@ class ReplayBuffer:
             self._write(stream, PADDING, [])
 
     def _write(self, stream: Any, kind: Any, values: list[Any]) -> None:
-        """Writes a row to a stream, or one to each of several. Columns beyond `values` get zeros."""
+        """Writes a row to a stream, or to each of several. Columns beyond `values` get zeros."""
         slot = self._rings.slot(stream, self._rings.counts[stream])
         for index, column in enumerate(self._store.values()):
             column[slot] = values[index] if index < len(values) else 0

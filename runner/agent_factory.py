@@ -8,17 +8,27 @@ from typing import Any
 import gin
 from gymnasium import spaces
 
-from agents import DQNAgent, RainbowAgent, gin_state
+import agents
+from agents import gin_state
 from agents.base_agent import BaseAgent
 from agents.settings import configurable
 from replay import storage
 from replay.errors import MissingFileError, SettingError, suggestion
 from replay.storage import PathLike, Tree
 from runner import checkpoints, console, gin_files
+from runner.envs.factory import EnvFactory
 from runner.run_directory import RunDirectory
 
-AGENTS: dict[str, type[BaseAgent]] = {"dqn": DQNAgent, "rainbow": RainbowAgent}
-_NOT_FOR_ACTING = (".create_environment_fn", ".epsilon_fn", ".optimizer")
+AGENTS: dict[str, type[BaseAgent]] = {
+    "dqn": agents.DQNAgent,
+    "rainbow": agents.RainbowAgent,
+    "quantile": agents.QuantileAgent,
+    "implicit_quantile": agents.ImplicitQuantileAgent,
+    "munchausen_iqn": agents.MunchausenIQNAgent,
+    "pqn": agents.PQNAgent,
+    "ppo": agents.PPOAgent,
+}
+_NOT_FOR_ACTING = ("environment_fn", ".epsilon_fn", ".optimizer")
 
 
 def agent_class(name: str | None) -> type[BaseAgent]:
@@ -42,6 +52,15 @@ def create_agent(
         num_envs=num_envs or getattr(environment, "num_envs", 1),
         seed=seed,
     )
+
+
+def require_same_spaces(agent: BaseAgent, envs: EnvFactory) -> None:
+    shape = envs.observation_space.shape
+    if (envs.num_actions, shape) != (agent.num_actions, agent.observation_shape):
+        raise SettingError(
+            f"{envs.name} has {envs.num_actions} actions and observations of shape {shape}, and "
+            f"the agent has {agent.num_actions} and {agent.observation_shape}."
+        )
 
 
 class SavedSpaces:

@@ -6,20 +6,18 @@ Example:
 
 import contextlib
 import json
-import statistics
 import sys
 from collections.abc import Sequence
 
 from absl import flags
 
-from agents import seeds
-from agents.base_agent import BaseAgent
+from agents import Agent, seeds
 from replay.errors import SettingError
-from runner import agent_factory, cli, console, flag_bindings, video
+from runner import agent_factory, cli, console, flag_bindings, recording, video
 from runner.envs.emulators import same_game
 from runner.envs.factory import EnvFactory
 from runner.envs.resumable import History
-from runner.evaluation import evaluation_rule
+from runner.evaluation import evaluation_rule, summarise
 from runner.loop import Loop
 from runner.run_directory import RunDirectory, explaining_write_errors
 from runner.stop_rules import EpisodesWithinSteps, Rule
@@ -37,6 +35,7 @@ def _flags() -> flags.FlagValues:
     values.count("seed", "Decides the games and the random actions.", default=0, least=0)
     values.text("game", "Another game with the same observations and actions.")
     values.text("video", "An .mp4 or .gif file for the first episode.")
+    values.text("record", "An .npz file for every step, with its return and the agent's estimate.")
     values.switch("json", "Print the result as JSON.")
     return values
 
@@ -55,17 +54,24 @@ def _evaluate(options: flags.FlagValues) -> None:
     with agent_factory.configured_as(run):
         agent = agent_factory.build_agent(run, options.seed)
         agent.learner.load_weights(weights["params"])
-        agent_factory.require_saved(run, lambda name: name.endswith(".create_environment_fn"))
+        agent_factory.require_saved(run, lambda name: name.endswith("environment_fn"))
         if options.game:
             flag_bindings.bind_game(cli.unquote(options.game))
-        envs = EnvFactory(flag_bindings.runner_setting("create_environment_fn"))
+        envs = EnvFactory(
+            flag_bindings.runner_setting("create_eval_environment_fn")
+            or flag_bindings.runner_setting("create_environment_fn")
+        )
         if options.game and not same_game(cli.unquote(options.game), envs.name):
             raise SettingError(f"--game has no effect: this run's own function makes {envs.name}.")
-        _require_same_spaces(agent, envs)
+        agent_factory.require_same_spaces(agent, envs)
         if options.video:
             video.require_recordable(cli.path(options.video), envs)
 
-        first = _play(agent, envs, rule, options)
+        record = cli.path(options.record) if options.record else None
+        if record and record.suffix != ".npz":
+            raise SettingError(f"--record is {record}, and must name an .npz file.")
+        recorder = recording.Recorder(agent)
+        first = _play(recorder if record else agent, envs, rule, options)
         episodes = rule.episodes()
         is_partial = isinstance(rule, EpisodesWithinSteps) and not rule.leading
         if is_partial:
@@ -75,19 +81,18 @@ def _evaluate(options: flags.FlagValues) -> None:
             "iteration": weights["iteration"],
             "agent_steps": weights["agent_steps"],
             "seed": options.seed,
-            "mean": statistics.fmean(episodes.returns),
-            "median": statistics.median(episodes.returns),
-            "stdev": statistics.stdev(episodes.returns) if len(episodes.returns) > 1 else 0.0,
-            "min": min(episodes.returns),
-            "max": max(episodes.returns),
+            **summarise(episodes.returns),
             "partial": is_partial,
             **episodes._asdict(),
         }
-        print(
-            json.dumps(result)
-            if options.json
-            else _TEXT.format(count=len(episodes.returns), **result)
-        )
+        text = _TEXT.format(count=len(episodes.returns), **result)
+        if record:
+            with explaining_write_errors(record):
+                result["bias"] = recording.save(
+                    record, recorder.buffer(episodes.lengths), agent.gamma
+                )
+            text += f"\nBias (estimate less discounted return): {result['bias']:+.4f}, in {record}"
+        print(json.dumps(result) if options.json else text)
 
         if options.video:
             path = cli.path(options.video)
@@ -105,7 +110,7 @@ _TEXT = (
 )
 
 
-def _play(agent: BaseAgent, envs: EnvFactory, rule: Rule, options: flags.FlagValues) -> History:
+def _play(agent: Agent, envs: EnvFactory, rule: Rule, options: flags.FlagValues) -> History:
     """Returns a history that begins with the first episode."""
     unit = "steps" if options.steps else "episodes"
 
@@ -120,15 +125,6 @@ def _play(agent: BaseAgent, envs: EnvFactory, rule: Rule, options: flags.FlagVal
         for _ in loop.run(rule):
             tick()
     return first
-
-
-def _require_same_spaces(agent: BaseAgent, envs: EnvFactory) -> None:
-    shape = envs.observation_space.shape
-    if (envs.num_actions, shape) != (agent.num_actions, agent.observation_shape):
-        raise SettingError(
-            f"{envs.name} has {envs.num_actions} actions and observations of shape {shape}, and "
-            f"the agent was trained with {agent.num_actions} and {agent.observation_shape}."
-        )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

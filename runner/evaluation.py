@@ -1,6 +1,8 @@
 """Scores an agent on several environments at once, without favouring short episodes."""
 
 import logging
+import statistics
+from collections.abc import Sequence
 
 from agents import Agent
 from runner.envs.vector import VectorEnv
@@ -14,6 +16,16 @@ def evaluation_rule(n_steps: int | None, n_episodes: int | None) -> Rule:
     if n_episodes is not None and n_steps is None:
         return EpisodeCount(n_episodes)
     raise AssertionError("Give exactly one of n_steps and n_episodes.")
+
+
+def summarise(returns: Sequence[float]) -> dict[str, float]:
+    return {
+        "mean": statistics.fmean(returns),
+        "median": statistics.median(returns),
+        "stdev": statistics.stdev(returns) if len(returns) > 1 else 0.0,
+        "min": min(returns),
+        "max": max(returns),
+    }
 
 
 def batch_run_evaluation_episodes(

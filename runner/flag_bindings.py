@@ -8,6 +8,13 @@ from runner import agent_factory
 from runner.envs import atari_lib, emulators, gym_lib
 from runner.run_experiment import Runner
 
+_DEBUG_LIMITS = {
+    "Runner.num_envs": 8,
+    "Runner.num_eval_envs": 8,
+    "Runner.evaluation_episodes": 1,
+    "ReplayBuffer.batch_size": 128,
+}
+
 
 def runner_setting(name: str) -> Any:
     return gin.get_bindings(Runner).get(name, getattr(Runner, name))
@@ -37,13 +44,16 @@ def bound_game() -> str:
 def debug_bindings() -> list[str]:
     """A run of seconds that still warms up, learns, copies the target, evaluates and saves."""
     name = gin.get_bindings(agent_factory.create_agent).get("agent_name")
-    agent = agent_factory.agent_class(name).__name__
-    return [
+    agent = agent_factory.agent_class(name)
+    bindings = [
         "Runner.num_iterations = 2",
         "Runner.training_steps = 200",
         "Runner.evaluation_steps = 100",
         "Runner.max_steps_per_episode = 100",
-        f"{agent}.min_replay_history = 150",
-        f"{agent}.target_update_period = 100",
-        f"{agent}.epsilon_decay_period = 100",
+        *(f"{agent.__name__}.{setting} = {value}" for setting, value in agent.debug_settings),
     ]
+    for setting, most in _DEBUG_LIMITS.items():
+        owner, parameter = setting.split(".")
+        if isinstance(value := gin.get_bindings(owner).get(parameter), int) and value > most:
+            bindings.append(f"{setting} = {most}")
+    return bindings

@@ -15,7 +15,9 @@ from runner.resolved_config import ResolvedConfig
 
 # These cannot alter the iterations already run, so they may differ on resuming.
 _CHANGEABLE = (
+    "gpu_options.deterministic",
     "Runner.num_iterations",
+    "Runner.successful_score",
     "Runner.save_every_seconds",
     "Runner.keep_replay",
     "Runner.keep_weights_every",

@@ -1,5 +1,6 @@
 """Running an experiment from Python: load gin files, create a runner, run it."""
 
+import ast
 import contextlib
 import dataclasses
 import os
@@ -12,7 +13,8 @@ from agents.base_agent import BaseAgent
 from agents.settings import configurable
 from replay.storage import PathLike, Tree
 from runner import console, gin_files, resolved_config, resources
-from runner.agent_factory import create_agent, load_agent
+from runner.agent_factory import create_agent, load_agent, require_same_spaces
+from runner.envs.emulators import find_game
 from runner.envs.factory import EnvFactory
 from runner.plan import Plan, Schedule
 from runner.run_directory import RunDirectory, writing_to
@@ -46,13 +48,19 @@ class Runner(Plan):
         self._bindings = gin_state.Snapshot()
         self._directory = RunDirectory(self.base_dir)
         self._envs = EnvFactory(self.create_environment_fn)
+        self._eval_envs = self._envs
+        if self.create_eval_environment_fn:
+            self._eval_envs = EnvFactory(self.create_eval_environment_fn)
         self.agent = self._create_agent()
+        require_same_spaces(self.agent, self._eval_envs)
 
         settings = {f"Runner.{f.name}": getattr(self, f.name) for f in dataclasses.fields(Plan)}
         settings["create_runner.schedule"] = settings.pop("Runner.schedule")
         self._config = resolved_config.resolve(settings)
-        if "create_atari_environment.game_name" in self._config.values:
-            self._config.values["create_atari_environment.game_name"] = repr(self._envs.name)
+        for name in self._config.values:  # Any spelling of the game is the same run.
+            if name.endswith("create_atari_environment.game_name"):
+                game = find_game(ast.literal_eval(self._config.values[name]) or "")
+                self._config.values[name] = repr(game or self._envs.name)
         for name in self._config.without_effect:
             console.warn(f"{name} has no effect: nothing in this run reads it.")
 
@@ -81,13 +89,17 @@ class Runner(Plan):
                 f"{type(self.agent).__name__} on {self._envs.name}, seed {self.seed}, "
                 f"on {description['device']}, in {directory.root}"
             )
-            with contextlib.closing(Session(self, directory, self.agent, self._envs)) as session:
+            session = Session(self, directory, self.agent, self._envs, self._eval_envs)
+            with contextlib.closing(session):
                 session.resume_or_start()
                 directory.describe(directory.description(), self._config)
                 session.run(signals)
-        console.say(
-            f"All {session.iterations_done} iterations are done. Results are in {directory.root}"
-        )
+        outcome = f"All {session.iterations_done} iterations are done"
+        if session.has_succeeded:
+            outcome = (
+                f"It scored {self.successful_score:g} within {session.iterations_done} iteration(s)"
+            )
+        console.say(f"{outcome}. Results are in {directory.root}")
 
     def preview(self) -> str:
         """The resolved config, and the memory and disk that the run is expected to need."""

@@ -60,8 +60,15 @@ class RunStatus:
         ):
             last_rate = self._rows[-1][f"{phase.name}_steps_per_second"] if self._rows else None
             rate = self._rates.get(phase.name) or last_rate or current_rate
-            seconds += (turns * budget - min(phase.rule.spent if phase.rule else 0, budget)) / rate
+            left = turns * budget - min(phase.rule.spent if phase.rule else 0, budget)
+            if phase is self._evaluation and plan.evaluation_episodes:
+                left *= self._episode_length()
+            seconds += left / rate
         return seconds
+
+    def _episode_length(self) -> int:
+        lengths = self._rows[-1]["eval_episode_lengths"] if self._rows else []
+        return int(np.mean(lengths or (self._training.rule and self._training.rule.lengths) or [0]))
 
 
 def summary(row: Tree) -> str:

@@ -21,12 +21,17 @@ from runner.plan import Plan
 from runner.run_directory import RunDirectory
 from runner.run_status import RunStatus, summary
 from runner.signals import StopSignals
-from runner.stop_rules import EpisodesPastSteps, TrainingSteps
+from runner.stop_rules import EpisodeCount, EpisodesPastSteps, ExactTrainingSteps, TrainingSteps
 
 
 class Session:
     def __init__(
-        self, plan: Plan, directory: RunDirectory, agent: BaseAgent, envs: EnvFactory
+        self,
+        plan: Plan,
+        directory: RunDirectory,
+        agent: BaseAgent,
+        envs: EnvFactory,
+        eval_envs: EnvFactory,
     ) -> None:
         self._plan = plan
         self._directory = directory
@@ -38,14 +43,19 @@ class Session:
 
         cap = plan.max_steps_per_episode
         self._training = Phase(
-            "train", lambda: envs.vector(plan.num_envs), agent, cap, TrainingSteps, agent.stopwatch
+            "train",
+            lambda: envs.vector(plan.num_envs),
+            agent,
+            cap,
+            TrainingSteps if plan.finish_episodes else ExactTrainingSteps,
+            agent.stopwatch,
         )
         self._evaluation = Phase(
             "eval",
-            lambda: envs.vector(plan.num_eval_envs or plan.num_envs),
+            lambda: eval_envs.vector(plan.num_eval_envs or plan.num_envs),
             agent,
             cap,
-            EpisodesPastSteps,
+            EpisodeCount if plan.evaluation_episodes else EpisodesPastSteps,
         )
         self._rows: list[Tree] = []  # The metrics of each finished iteration.
         self._origin = self._saved_at = time.monotonic()
@@ -53,6 +63,11 @@ class Session:
     @property
     def iterations_done(self) -> int:
         return len(self._rows)
+
+    @property
+    def has_succeeded(self) -> bool:
+        target = self._plan.successful_score
+        return target is not None and any(self._score(row) >= target for row in self._rows)
 
     def close(self) -> None:
         self._training.close()
@@ -66,7 +81,7 @@ class Session:
             return
 
         self._rows = json.loads(state["rows"].tobytes())
-        if len(self._rows) < self._plan.num_iterations:
+        if len(self._rows) < self._plan.num_iterations and not self.has_succeeded:
             console.say(
                 f"Resuming in iteration {len(self._rows)}, at step {self._agent.training_steps:,}."
             )
@@ -98,6 +113,8 @@ class Session:
         ):
             signals.defer()
             for iteration in range(len(self._rows), plan.num_iterations):
+                if self.has_succeeded:
+                    break
                 for phase, budget, seed in self._turns(iteration):
                     for _ in phase.play(budget, seed):
                         self._between_rounds(signals)

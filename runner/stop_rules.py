@@ -63,6 +63,14 @@ class TrainingSteps(Rule):
         return Episodes(self.returns, self.lengths)
 
 
+class ExactTrainingSteps(TrainingSteps):
+    """Stops in mid-episode with one environment too."""
+
+    @property
+    def finished(self) -> bool:
+        return self.steps >= self.budget
+
+
 @dataclasses.dataclass
 class _InStartOrder(Rule):
     """Numbers episodes as they start: taking the first to finish would favour short ones."""

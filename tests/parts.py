@@ -76,3 +76,8 @@ class ScaledNetwork(nn.Module):
 @gin.configurable
 def broken_environment():
     raise ZeroDivisionError("a fault in the user's own code")
+
+
+@gin.configurable
+def doubled_cartpole():
+    return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda r: 2 * r)

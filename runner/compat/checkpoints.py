@@ -1,4 +1,4 @@
-"""The checkpoints of Dopamine's JAX DQN and Rainbow, read without Dopamine."""
+"""The checkpoints of Dopamine's JAX agents, read without Dopamine."""
 
 import functools
 import math
@@ -8,31 +8,28 @@ from typing import Any
 import gin
 import numpy as np
 
-from agents import DQNAgent, RainbowAgent
+import agents
 from agents.base_agent import BaseAgent
-from agents.networks import MLPNetwork
 from replay import safe_pickle, storage
 from replay.errors import DamagedFileError, SettingError
 from replay.storage import Tree
+from runner.agent_factory import AGENTS
 from runner.envs.gym_lib import INPUT_BOUNDS
 
-AGENT_NAMES = {
-    "jax_dqn": DQNAgent,
-    "jax_rainbow": RainbowAgent,
-    "dqn": DQNAgent,
-    "rainbow": RainbowAgent,
+AGENT_NAMES = AGENTS | {
+    "jax_dqn": agents.DQNAgent,
+    "jax_rainbow": agents.RainbowAgent,
+    "full_rainbow": agents.RainbowAgent,
+    "jax_quantile": agents.QuantileAgent,
+    "jax_implicit_quantile": agents.ImplicitQuantileAgent,
+    "mimplicit_quantile": agents.MunchausenIQNAgent,
 }
 
-_ATARI_LAYERS = {
-    "Conv_0": "conv_0",
-    "Conv_1": "conv_1",
-    "Conv_2": "conv_2",
-    "Dense_0": "dense_0",
-    "Dense_1": "head",
-}
+_CONVOLUTIONS = {f"Conv_{index}": f"conv_{index}" for index in range(3)}
+_PARTS = {"kernel_mu": "kernel", "bias_mu": "bias"}
 _CLASSIC_ACTIONS = {"CartPole": 2, "Acrobot": 3, "MountainCar": 3}
 _MOST_ATARI_ACTIONS = 18
-_USUAL_ATOMS = (51, 201)
+_USUAL_ATOMS = {51: agents.RainbowAgent, 201: agents.RainbowAgent, 200: agents.QuantileAgent}
 
 
 def find(folder: Path) -> dict[int, Path]:
@@ -52,9 +49,11 @@ def read_weights(path: Path) -> Tree:
         )
     try:
         layers = _plain(bundle["online_params"])["params"]
-        names = _our_names(list(layers), path)
-        return {names[n]: {part: layers[n][part] for part in ("kernel", "bias")} for n in layers}
-    except (KeyError, TypeError, IndexError):
+        return {
+            ours: {_PARTS.get(part, part): values for part, values in layers[theirs].items()}
+            for theirs, ours in _our_names(layers, path).items()
+        }
+    except (KeyError, TypeError, IndexError, AttributeError):
         raise DamagedFileError(f"{path} does not hold its weights as Dopamine does.") from None
 
 
@@ -66,16 +65,23 @@ def _plain(node: Any) -> Any:
     return np.asarray(node, np.float32)
 
 
-def _our_names(layers: list[str], path: Path) -> dict[str, str]:
-    perceptron = {f"layers_{i}": f"dense_{i}" for i in range(len(layers) - 1)} | {
-        "final_layer": "head"
-    }
-    for names in (_ATARI_LAYERS, perceptron):
-        if set(layers) == set(names):
+def _our_names(layers: Tree, path: Path) -> dict[str, str]:
+    """Dopamine's layers are numbered in the order of their use."""
+    order = ["dense_0", "head", "value_head"]
+    if "Dense_2" in layers and len(layers["Dense_2"]["kernel"]) != len(layers["Dense_0"]["bias"]):
+        order = ["embedding", "dense_0", "head"]
+    candidates = [
+        _CONVOLUTIONS | {f"{kind}_{index}": name for index, name in enumerate(order[:count])}
+        for kind in ("Dense", "NoisyNetwork")
+        for count in (2, 3)
+    ]
+    hidden = {f"layers_{index}": f"dense_{index}" for index in range(len(layers) - 1)}
+    for names in [*candidates, hidden | {"final_layer": "head"}]:
+        if layers.keys() == names.keys():
             return names
     raise SettingError(
-        f"{path} has the layers {', '.join(layers)}. "
-        "Of Dopamine's networks, only those of DQN and Rainbow can be analysed."
+        f"{path} has the layers {', '.join(layers)}, which are not those of Dopamine's DQN, "
+        "Rainbow, Full Rainbow, QR-DQN or IQN."
     )
 
 
@@ -94,47 +100,68 @@ def build_agent(
     weights: Tree, agent_name: str | None, game: str | None, num_actions: int | None, seed: int
 ) -> BaseAgent:
     """A fresh agent with a network of that shape. What is not given is read from the weights."""
-    if agent_name is not None and agent_name not in AGENT_NAMES:
-        raise SettingError(
-            f"--agent_name is {agent_name}. Only jax_dqn and jax_rainbow can be analysed."
-        )
-    outputs = len(weights["head"]["bias"])
-    atoms = _count_atoms(outputs, AGENT_NAMES.get(agent_name or ""), game, num_actions)
-    options: dict[str, Any] = {"num_actions": outputs // atoms, "seed": seed}
+    agent_type, atoms = _identify(weights, agent_name, game, num_actions)
+    options: dict[str, Any] = {"num_actions": len(weights["head"]["bias"]) // atoms, "seed": seed}
+    if atoms > 1:
+        options["num_atoms"] = atoms
     if "conv_0" in weights:
         options["stack_size"] = weights["conv_0"]["kernel"].shape[2]
+        extras = {"dueling": "value_head" in weights, "noisy": "bias_sigma" in weights["head"]}
+        if any(extras.values()):
+            options["network"] = functools.partial(agents.NatureNetwork, **extras)
+        elif "embedding" in weights:
+            cosines = len(weights["embedding"]["kernel"])
+            options["network"] = functools.partial(agents.RainbowNetwork, num_cosines=cosines)
     else:
         inputs, units = weights["dense_0"]["kernel"].shape
-        bounds = gin.get_bindings(MLPNetwork).get(
+        bounds = gin.get_bindings(agents.MLPNetwork).get(
             "input_bounds", INPUT_BOUNDS.get(str(game).split("-")[0])
         )
         network = functools.partial(
-            MLPNetwork, num_layers=len(weights) - 1, hidden_units=units, input_bounds=bounds
+            agents.MLPNetwork, num_layers=len(weights) - 1, hidden_units=units, input_bounds=bounds
         )
         options |= {
             "network": network,
             "observation_shape": (inputs,),
             "observation_dtype": np.float32,
         }
-    return DQNAgent(**options) if atoms == 1 else RainbowAgent(**options, num_atoms=atoms)
+    return agent_type(**options)
 
 
-def _count_atoms(
-    outputs: int, agent: type | None, game: str | None, num_actions: int | None
-) -> int:
-    """Outputs for each action: 1 for DQN."""
-    bound = gin.get_bindings(RainbowAgent).get("num_atoms")
-    candidates = [int(bound)] if bound else [*_USUAL_ATOMS]
-    if agent is RainbowAgent and num_actions and not bound:
-        candidates.append(max(math.ceil(outputs / num_actions), 2))
-    if agent is DQNAgent or (agent is None and outputs <= _MOST_ATARI_ACTIONS):
-        candidates = [1]
-    for atoms in candidates:
+def _identify(
+    weights: Tree, name: str | None, game: str | None, num_actions: int | None
+) -> tuple[type[BaseAgent], int]:
+    """The agent, and its network's outputs for each action."""
+    if name is not None and (name not in AGENT_NAMES or not AGENT_NAMES[name].has_target):
+        theirs = AGENT_NAMES.keys() - AGENTS.keys()
+        raise SettingError(
+            f"--agent_name is {name}, and must be one of {', '.join(sorted(theirs))}."
+        )
+    named, is_implicit = AGENT_NAMES.get(name or ""), "embedding" in weights
+    if named and issubclass(named, agents.ImplicitQuantileAgent) != is_implicit:
+        has = "has" if is_implicit else "lacks"
+        raise SettingError(f"--agent_name is {name}, and the network {has} IQN's embedding.")
+
+    outputs = len(weights["head"]["bias"])
+    candidates: dict[int, type[BaseAgent]]
+    if is_implicit:
+        candidates = {1: named or agents.ImplicitQuantileAgent}
+    elif named is agents.DQNAgent or (named is None and outputs <= _MOST_ATARI_ACTIONS):
+        candidates = {1: agents.DQNAgent}
+    elif bound := gin.get_bindings(named or agents.RainbowAgent).get("num_atoms"):
+        candidates = {int(bound): named or agents.RainbowAgent}
+    elif "value_head" in weights:
+        candidates = {len(weights["value_head"]["bias"]): named or agents.RainbowAgent}
+    else:
+        candidates = {atoms: named or usual for atoms, usual in _USUAL_ATOMS.items()}
+        if named and num_actions:
+            candidates[max(math.ceil(outputs / num_actions), 2)] = named
+    for atoms, agent_type in candidates.items():
         if outputs % atoms == 0 and num_actions in (None, outputs // atoms):
-            return atoms
+            return agent_type, atoms
     played = f" for {game}'s {num_actions} actions" if num_actions else ""
     raise SettingError(
         f"The network has {outputs} outputs, which is not "
         f"{' or '.join(map(str, candidates))} for each action{played}. Check --game and "
-        "--agent_name. For a Rainbow with other atoms, give both. QR-DQN cannot be analysed."
+        "--agent_name. For other numbers of atoms, give both."
     )

@@ -94,7 +94,7 @@ def test_it_acts_on_the_stacks_that_it_stores_and_clips_rewards(monkeypatch):
     agent = DQNAgent(**SMALL, stack_size=3, epsilon_fn=lambda *_: 0.0)
     seen = []
     monkeypatch.setattr(
-        agent._training_actor, "_greedy_actions", lambda s: seen.append(s[0].copy()) or 1
+        agent._training_actor, "_policy", lambda s, key: seen.append(s[0].copy()) or 1
     )
     play(agent, 20)
     batch = stored(agent)

@@ -104,7 +104,7 @@ def test_an_atari_rainbow_is_told_by_its_weights(capsys):
         ({"online_params": MakesADirectory()}, "not on the allow-list"),
         (
             {"online_params": {"params": layers({"NoisyNetwork_0": (2, 2)})}},
-            "only those of DQN and Rainbow",
+            "not those of Dopamine's DQN",
         ),
         ({"online_params": 3}, "does not hold its weights"),
     ],

@@ -145,3 +145,25 @@ def test_a_failure_of_ffmpeg_is_an_error(monkeypatch):
     with pytest.raises(UserError, match="ffmpeg failed"):
         video.write(Path("play.mp4"), iter(np.zeros((9, 210, 160, 3), np.uint8)), 15)
     assert list(Path().iterdir()) == []
+
+
+def test_a_record_holds_the_scored_episodes_with_returns_and_estimates(capsys):
+    run = train_cartpole("run", "DQNAgent.stack_size = 2", "Runner.max_steps_per_episode = 10")
+    flags = ["--checkpoint_dir=run", "--episodes=9", "--num_envs=4", "--json"]
+    assert evaluate.main([*flags, "--record=out/steps.npz"]) == 0
+    result, steps = json.loads(capsys.readouterr().out), np.load("out/steps.npz")
+    assert evaluate.main(flags) == 0
+    assert json.loads(capsys.readouterr().out)["returns"] == result["returns"]
+    assert np.bincount(steps["game"], steps["score"]).tolist() == result["returns"]
+    assert 0 < steps["truncated"].sum() < steps["done"].sum() == 9
+    assert result["bias"] == pytest.approx(np.mean(steps["estimate"] - steps["discounted_return"]))
+
+    agent = load_agent(run)
+    for game in range(9):
+        rows = {name: steps[name][steps["game"] == game] for name in steps}
+        states = np.stack([np.vstack([np.zeros(4), rows["obs"][:-1]]), rows["obs"]], axis=-1)
+        values = agent.learner.apply(agent.learner.state.params, states).outputs
+        np.testing.assert_allclose(rows["estimate"], values.max(-1), atol=1e-5)
+        returns = rows["discounted_return"]
+        np.testing.assert_allclose(returns[:-1], 1 + 0.99 * returns[1:])
+        assert (returns[-1] == pytest.approx(1)) != rows["truncated"][-1]

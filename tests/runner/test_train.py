@@ -8,7 +8,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from replay import storage
 from runner import console, train
-from tests.helpers import TINY_CARTPOLE, cartpole_flags, metrics, outcome, train_cartpole
+from tests.helpers import (
+    TINY_CARTPOLE,
+    assert_same_outcome,
+    cartpole_flags,
+    metrics,
+    outcome,
+    train_cartpole,
+)
 
 
 def test_debug_on_real_atari_goes_through_every_phase():
@@ -150,11 +157,28 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_in_a_file(is_terminal, monkey
     assert ("\x1b[" in errors) == is_terminal
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1, 2])
-@pytest.mark.parametrize("agent", ["dqn", "rainbow"])
-def test_the_cartpole_presets_learn(agent, seed):
-    assert (
-        train.main([f"--gin_files={agent}_cartpole.gin", f"--seed={seed}", "--base_dir=run"]) == 0
-    )
-    assert max(row["eval_average_return"] for row in metrics("run")) >= 195
+def test_a_successful_score_stops_the_run_and_a_higher_one_lets_it_go_on(capsys):
+    assert len(metrics(train_cartpole("run", "Runner.successful_score = 0"))) == 1
+    assert "It scored 0 within 1 iteration" in capsys.readouterr().err
+    assert len(metrics(train_cartpole("run", "Runner.successful_score = 0"))) == 1
+    train_cartpole("run", "Runner.successful_score = 500")
+    assert_same_outcome("run", train_cartpole("unbroken"))
+
+
+def test_exact_budgets_of_steps_and_of_evaluation_episodes():
+    exact = ["Runner.finish_episodes = False", "Runner.evaluation_episodes = 7"]
+    rows = metrics(train_cartpole("run", *exact, "Runner.num_eval_envs = 3"))
+    assert [row["agent_steps"] for row in rows] == [100, 200, 300]
+    assert {len(row["eval_episode_returns"]) for row in rows} == {7}
+
+
+def test_evaluation_can_have_an_environment_of_its_own(capsys):
+    own = "Runner.create_eval_environment_fn = @eval/create_gym_environment"
+    other = "eval/create_gym_environment.environment_name = 'Acrobot-v1'"
+    assert train.main(cartpole_flags("run", own, other)) == 1
+    assert "Acrobot-v1 has 3 actions" in capsys.readouterr().err
+
+    own = ["import tests.parts", "Runner.create_eval_environment_fn = @doubled_cartpole"]
+    row = metrics(train_cartpole("run", *own))[-1]
+    assert row["train_episode_returns"] == row["train_episode_lengths"]
+    assert row["eval_episode_returns"] == [2 * length for length in row["eval_episode_lengths"]]

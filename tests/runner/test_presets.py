@@ -1,0 +1,143 @@
+"""Every shipped gin file, through all that a user does with a run."""
+
+import json
+import signal
+
+import gin
+import numpy as np
+import pytest
+
+from runner import evaluate, session, train
+from runner.run_experiment import load_gin_configs
+from tests.analysis.helpers import analyse
+from tests.helpers import ROOT, assert_same_outcome, metrics, training_flags
+
+PRESETS = sorted(path.name for path in (ROOT / "configs").glob("*.gin"))
+AGENTS = {
+    "dqn": "DQNAgent",
+    "rainbow": "RainbowAgent",
+    "quantile": "QuantileAgent",
+    "implicit_quantile": "ImplicitQuantileAgent",
+    "munchausen_iqn": "MunchausenIQNAgent",
+    "pqn": "PQNAgent",
+    "ppo": "PPOAgent",
+}
+DEFAULT_NETWORKS = {"DQNAgent": "NatureNetwork", "PQNAgent": "PQNNetwork", "PPOAgent": "PPONetwork"}
+
+
+def small(preset):
+    """The preset's own agent, network class and switches, at a size that takes seconds."""
+    load_gin_configs(preset)
+    owner = AGENTS[gin.query_parameter("create_agent.agent_name")]
+    bound = gin.get_bindings(owner).get("network")
+    network = bound.__name__ if bound else DEFAULT_NETWORKS.get(owner, "RainbowNetwork")
+    bindings = [f"{network}.hidden_units = 8", "ReplayBuffer.batch_size = 4"]
+    bindings += ["ReplayBuffer.replay_capacity = 1000", "Runner.num_eval_envs = 1"]
+    bindings += [f"Runner.num_envs = {min(gin.get_bindings('Runner').get('num_envs', 1), 2)}"]
+    if network == "ImpalaNetwork":
+        bindings += ["ImpalaNetwork.width = 1", "ImpalaNetwork.pooled_size = 1"]
+    elif network != "MLPNetwork":
+        bindings.append(f"{network}.convolutions = ((4, 4, 2),)")
+    if network != "MLPNetwork":
+        bindings.append("create_atari_environment.frame_size = 12")
+    return bindings
+
+
+@pytest.mark.parametrize("size", ["small", pytest.param("shipped", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_debug_exact_resume_evaluation_and_analysis(preset, size, monkeypatch, capsys):
+    bindings = small(preset) if size == "small" else []
+
+    def run(folder):
+        return train.main([*training_flags(preset, folder, bindings), "--debug"])
+
+    assert run("unbroken") == 0
+    assert "no effect" not in capsys.readouterr().err
+    last = metrics("unbroken")[-1]
+    assert last["updates"] > 0
+    assert np.isfinite(last["loss"])
+    parts = [last[f"{part}_seconds"] for part in ("emulator", "acting", "replay", "learning")]
+    assert min(parts) > 0
+
+    between_rounds = session.Session._between_rounds
+
+    def stop_in_mid_training(self, signals):
+        if self._agent.training_steps >= 300:
+            signal.raise_signal(signal.SIGTERM)
+        between_rounds(self, signals)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(session.Session, "_between_rounds", stop_in_mid_training)
+        run("stopped")
+    assert run("stopped") == 0
+    assert "Resuming in iteration 1" in capsys.readouterr().err
+    assert_same_outcome("stopped", "unbroken")
+
+    assert evaluate.main(["--checkpoint_dir=stopped", "--episodes=1", "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["returns"]) == 1
+    monkeypatch.setattr("runner.analysis.plot.save", lambda *_: None)
+    output = analyse("stopped")
+    assert output["checkpoints.npy"].tolist() == [-1, 0, 1]
+    assert not np.array_equal(*output["features.npy"][1:])
+    assert np.isfinite(output["features.npy"]).all()
+
+
+def on_cartpole(owner, name, *bindings):
+    """An agent with the settings of dqn_cartpole.gin."""
+    settings = {
+        "network": "@MLPNetwork",
+        "min_replay_history": 500,
+        "target_update_period": 100,
+        "epsilon_fn": "@identity_epsilon",
+    }
+    shared = [f"{owner}.{setting} = {value}" for setting, value in settings.items()]
+    smaller = ["MLPNetwork.hidden_units = 128", "ReplayBuffer.batch_size = 64"]
+    return "base/cartpole.gin", [
+        f"create_agent.agent_name = '{name}'",
+        *shared,
+        *smaller,
+        *bindings,
+    ]
+
+
+def few_samples(owner):
+    return [f"{owner}.num_{kind}_samples = 8" for kind in ("tau", "tau_prime", "quantile")]
+
+
+KINDS = {
+    "dqn": ("dqn_cartpole.gin", []),
+    "rainbow": ("rainbow_cartpole.gin", []),
+    "pqn": ("pqn_cartpole.gin", []),
+    "ppo": ("ppo_cartpole.gin", []),
+    "full_rainbow": (
+        "rainbow_cartpole.gin",
+        [
+            "MLPNetwork.hidden_units = 128",
+            "MLPNetwork.noisy = True",
+            "MLPNetwork.dueling = True",
+            "RainbowAgent.double_dqn = True",
+            "RainbowAgent.epsilon_train = 0.0",
+        ],
+    ),
+    "quantile": on_cartpole("QuantileAgent", "quantile", "QuantileAgent.num_atoms = 32"),
+    "iqn": on_cartpole(
+        "ImplicitQuantileAgent", "implicit_quantile", *few_samples("ImplicitQuantileAgent")
+    ),
+    "munchausen_iqn": on_cartpole(
+        "MunchausenIQNAgent", "munchausen_iqn", *few_samples("MunchausenIQNAgent")
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_learns_cartpole(kind):
+    """The two oldest presets do on all three seeds, and every kind on two."""
+    preset, bindings = KINDS[kind]
+    best = []
+    for seed in range(3):
+        flags = training_flags(preset, seed, [*bindings, "Runner.successful_score = 195"])
+        assert train.main([*flags, f"--seed={seed}"]) == 0
+        best.append(max(row["eval_average_return"] for row in metrics(str(seed))))
+    print(kind, best, [len(metrics(str(seed))) for seed in range(3)])
+    assert sum(score >= 195 for score in best) >= (3 if kind in ("dqn", "rainbow") else 2)
