@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_DIR ?= runs/demo
 
-.PHONY: install demo test test-slow
+.PHONY: install demo bench test test-slow
 
 install: $(VENV)/installed
 
@@ -17,6 +17,9 @@ $(VENV)/installed: setup.py pyproject.toml constraints.txt
 demo: install
 	$(BIN)/python -m runner.train --gin_files=configs/demo.gin --base_dir='$(DEMO_DIR)'
 	$(BIN)/python -m runner.coherence --checkpoint_dir='$(DEMO_DIR)'
+
+bench: install
+	$(BIN)/python -m benchmarks
 
 test: install
 	$(BIN)/ruff check .

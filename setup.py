@@ -3,6 +3,9 @@
 from setuptools import setup
 
 VIDEO = ["imageio-ffmpeg>=0.5", "pygame-ce>=2.5"]
+DOPAMINE = ["cramjam>=2.8", "msgpack>=1.0"]
+SLURM = ["submitit>=1.5.2,<1.6"]  # --dry_run prints the script through a private function.
+WANDB = ["wandb>=0.19"]
 
 setup(
     install_requires=[
@@ -28,14 +31,24 @@ setup(
     extras_require={
         "cuda": ["jax[cuda12]"],
         "video": VIDEO,
+        "colab": [*VIDEO, *DOPAMINE, "ipython>=7"],
+        "dopamine": DOPAMINE,
+        "slurm": SLURM,
+        "wandb": WANDB,
         "dev": [
             *VIDEO,
+            *DOPAMINE,
+            *SLURM,
+            *WANDB,
+            "ipykernel",
+            "nbclient",
             "import-linter",
             "mypy",
             "pytest",
             "pytest-xdist",
             "ruff",
             "scipy",
+            "setuptools>=77",
             "tensorboard",
         ],
     },

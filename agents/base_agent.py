@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,13 +13,13 @@ import numpy.typing as npt
 import optax
 from flax import linen as nn
 
-from agents import replay_source, seeds, xla
+from agents import contract, replay_source, seeds, xla
 from agents.actor import Actor
 from agents.exploration import linearly_decaying_epsilon
 from agents.learner import Learner
 from agents.networks import NatureNetwork
 from agents.optimizers import create_optimizer
-from agents.protocols import BoundNetwork, LossOutput, NetworkOutput
+from agents.protocols import BoundNetwork, LossOutput, NetworkOutput, Transitions
 from agents.seeds import Stream
 from agents.settings import Count, Fraction, PositiveCount
 from agents.stopwatch import Stopwatch
@@ -27,11 +27,13 @@ from agents.trainer import Trainer
 from replay import archive, storage
 from replay.circular_replay_buffer import ReplayBuffer
 from replay.errors import SettingError
+from replay.fixed_replay_buffer import FixedReplayBuffer
 from replay.storage import PathLike, Tree
 
 FROM_ENVIRONMENT = ("num_actions", "observation_shape", "observation_dtype", "num_envs", "seed")
 _SAVE_FILE = "agent.safetensors"
 _REPLAY_FOLDER = "agent_replay"  # Not "replay": saving into a run must leave the run's alone.
+_CHUNK_STATES = 64
 _FIXED_KEY: Any = np.zeros(2, np.uint32)
 
 
@@ -48,20 +50,23 @@ class BaseAgent(abc.ABC):
     num_envs: int = 1
     seed: int = 0
 
-    network: Callable[..., nn.Module] = NatureNetwork
+    network: Callable[..., nn.Module] = NatureNetwork  # A flax module.
+    # Returns an optax one.
     optimizer: Callable[[], optax.GradientTransformation] = create_optimizer
     stack_size: PositiveCount | None = None  # 4 for one-channel images, else 1.
-    gamma: Fraction = 0.99
+    gamma: Fraction = 0.99  # The discount.
+    # An `EpsilonSchedule`.
     epsilon_fn: Callable[[int, int, int, float], float] = linearly_decaying_epsilon
-    epsilon_train: Fraction = 0.01
-    epsilon_eval: Fraction = 0.001
-    epsilon_decay_period: Count = 250_000
-    clip_rewards: bool = True
+    epsilon_train: Fraction = 0.01  # Where the schedule ends.
+    epsilon_eval: Fraction = 0.001  # The chance of a random action in evaluation.
+    epsilon_decay_period: Count = 250_000  # Counted from when learning starts.
+    clip_rewards: bool = True  # To [-1, 1], for learning. Returns are reported raw.
+    loss_fn: Callable[..., LossOutput] | None = None  # A `Loss`, in place of the agent's own.
+    # Each an `AuxiliaryLoss`.
+    auxiliary_losses: Sequence[Callable[..., Mapping[str, jax.Array]]] = ()
 
     has_target: ClassVar[bool]
-    debug_settings: ClassVar[
-        Sequence[tuple[str, int]]
-    ]  # With these it learns in a few hundred steps.
+    debug_settings: ClassVar[Sequence[tuple[str, int]]]  # With these it learns within 200 steps.
 
     # What makes one agent differ from another.
 
@@ -101,6 +106,11 @@ class BaseAgent(abc.ABC):
     def _new_replay(self, num_streams: int) -> ReplayBuffer: ...
 
     @abc.abstractmethod
+    def _example_batch(
+        self, states: np.ndarray, actions: np.ndarray, numbers: np.ndarray
+    ) -> Any: ...
+
+    @abc.abstractmethod
     def _require_capacity(self, num_streams: int) -> None: ...
 
     def __post_init__(self) -> None:
@@ -110,22 +120,68 @@ class BaseAgent(abc.ABC):
         self.eval_mode = False
         self.training_steps = 0
         self.stopwatch = Stopwatch()
+        self.dataset: FixedReplayBuffer | None = None  # Offline, it stands in for the replay.
         self.replay_size = replay_source.replay_size()
         self._require_capacity(self.num_envs)
 
+        network = self.network(output_shape=self.output_shape)
+        self._hidden_layers = self._check(network)
         example: Any = np.zeros((1, *self.state_shape), self.observation_dtype)
         self.learner = Learner(
-            self.network(output_shape=self.output_shape),
-            self.loss,
+            network,
+            self._whole_loss,
             self.optimizer(),
             self.network_inputs(example, _FIXED_KEY),
             seeds.derive(self.seed, Stream.LEARNER),
             has_target=self.has_target,
         )
         self._trainer = self._create_trainer()
+        self._forward = xla.jit(self.forward)
         # Evaluation has its own actor, so that it leaves no trace in training.
         self._training_actor = self._create_actor(Stream.TRAINING_ACTOR, with_noise=True)
         self._evaluation_actor = self._create_actor(Stream.EVALUATION_ACTOR, with_noise=False)
+
+    def _check(self, network: nn.Module) -> list[str]:
+        """Traces the network without running it. Returns its hidden layers' names in order."""
+        layers: list[str] = []
+
+        def trace(states: jax.Array) -> None:
+            states, *others = self.network_inputs(states, _FIXED_KEY)
+            output: Any = network.init_with_output(_FIXED_KEY, states, *others)[0]
+            shape = (*self.output_shape, *(other.shape[-1] for other in others))
+            contract.require_network_output(output, type(network).__name__, len(states), shape)
+            layers.extend(output.activations)
+
+        jax.eval_shape(trace, np.zeros((2, *self.state_shape), self.observation_dtype))
+        return layers
+
+    def _whole_loss(
+        self, online: BoundNetwork, target: BoundNetwork, batch: Any, key: jax.Array
+    ) -> LossOutput:
+        loss = self.loss_fn or self.loss
+        output = loss(online, target, batch, key)
+        contract.require_loss_output(output, contract.name_of(loss), len(batch.actions))
+
+        def of_states(network: BoundNetwork) -> BoundNetwork:
+            return lambda states: network(*self.network_inputs(states, key))
+
+        total, metrics = output.batch_term, dict(output.metrics)
+        for auxiliary in self._auxiliary_terms():
+            terms = auxiliary(of_states(online), of_states(target), batch, key)
+            contract.require_scalars(terms, contract.name_of(auxiliary))
+            total, metrics = total + sum(terms.values()), metrics | dict(terms)
+        return LossOutput(output.per_sample, total, metrics)
+
+    def _auxiliary_terms(self) -> Sequence[Callable[..., Mapping[str, jax.Array]]]:
+        return self.auxiliary_losses
+
+    def check_loss(self) -> list[str]:
+        """Traces the loss, so that a mistake in it shows now. Returns the names of its scalars."""
+        size, state = self.replay_size.batch_size, self.learner.state
+        states = np.zeros((size, *self.state_shape), self.observation_dtype)
+        batch = self._example_batch(states, np.zeros(size, np.int32), np.zeros(size, np.float32))
+        arguments = (state.params, state.target_params, batch, np.ones(size), state.key)
+        return list(jax.eval_shape(self.learner.objective, *arguments)[1].metrics)
 
     def _create_actor(self, stream: Stream, *, with_noise: bool) -> Actor:
         @xla.jit
@@ -146,6 +202,20 @@ class BaseAgent(abc.ABC):
         _, *others = self.network_inputs(states[:1], _FIXED_KEY)
         repeated = (other.repeat(len(states), axis=0) for other in others)
         return self.learner.bind(params)(states, *repeated)
+
+    def inspect(self, params: Any, states: np.ndarray) -> NetworkOutput:
+        """`forward` on any number of states, as NumPy arrays, with the layers in order."""
+        params = jax.device_put(params)
+        starts = range(0, len(states), _CHUNK_STATES)
+        chunks = [self._forward(params, states[start : start + _CHUNK_STATES]) for start in starts]
+        output = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
+        return output._replace(activations={n: output.activations[n] for n in self._hidden_layers})
+
+    def sample(self, count: int, rng: np.random.Generator) -> Transitions:
+        """Transitions drawn uniformly. Training's own draws stay as they were."""
+        source = self.dataset or self.replay
+        batch = source.sample_transition_batch(count, source.draw_uniformly(count, rng))
+        return replay_source.transitions(batch, self.gamma ** getattr(self, "update_horizon", 1))
 
     @property
     def state_shape(self) -> tuple[int, ...]:
@@ -268,7 +338,9 @@ class BaseAgent(abc.ABC):
             "evaluation_actor": self._evaluation_actor.state(),
         }
 
-    def load_state(self, state: Tree, segments: archive.ReplayArchive | None) -> None:
+    def load_state(
+        self, state: Tree, segments: archive.ReplayArchive | None, *, skip_damage: bool = False
+    ) -> None:
         """The inverse of `state`. If a file is damaged or does not fit, nothing changes."""
         replay = self._new_replay(state["num_envs"])
         if segments and state["replay"]:
@@ -277,7 +349,7 @@ class BaseAgent(abc.ABC):
                     f"The saved replay has {state['replay_layout']}, and this agent's has "
                     f"{self._replay_layout()}. Bind the same, or load with with_replay=False."
                 )
-            segments.restore(replay, state["replay"])
+            segments.restore(replay, state["replay"], skip_damage=skip_damage)
         self.learner.load_state(state["learner"])
         self.replay, self.num_envs = replay, state["num_envs"]
         self.training_steps = state["training_steps"]

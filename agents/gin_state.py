@@ -18,6 +18,8 @@ constants = config._CONSTANTS
 
 # What the loaded files imported: module -> the folder that it was found in, if that needed adding.
 imports: dict[str, str | None] = {}
+# Dopamine's bindings among them that mean nothing here.
+ignored: list[str] = []
 
 
 class Snapshot:
@@ -79,3 +81,12 @@ def defaults(full_name: str) -> dict[str, Any]:
         and name in (entry.allowlist or parameters)
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
+
+
+def inherits_bindings(full_name: str) -> bool:
+    """Whether it is a subclass that keeps a configurable parent's constructor, and its settings."""
+    target = config._REGISTRY[full_name].wrapped
+    return any(
+        name_of(parent) and inspect.unwrap(parent.__init__) is inspect.unwrap(target.__init__)
+        for parent in getattr(target, "__mro__", ())[1:]
+    )

@@ -43,6 +43,11 @@ class ImpalaNetwork(Network):
         init = self.initializer()
         return layers.Conv(channels * self.width, 3, 1, "SAME", init, spectral_norm, name=name)
 
+    @nn.nowrap
+    def readers(self, layer: str) -> list[str]:
+        streams = {"dense_0": "head", "dense_1": "value_head"}
+        return [streams.get(layer) or f"{layer.removesuffix('_0')}_1"]
+
     def hidden(self, x: jax.Array, activations: Activations) -> jax.Array:
         streams = [Network.hidden(self, x, activations) for _ in range(1 + self.dueling)]
         return jnp.hstack(streams)

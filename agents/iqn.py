@@ -22,10 +22,10 @@ class ImplicitQuantileAgent(ReplayAgent):
 
     network: Callable[..., nn.Module] = RainbowNetwork
     update_horizon: PositiveCount = 3
-    num_tau_samples: PositiveCount = 64  # Quantiles that are trained,
-    num_tau_prime_samples: PositiveCount = 64  # samples of the target,
-    num_quantile_samples: PositiveCount = 32  # and samples behind an action value.
-    kappa: Positive = 1.0
+    num_tau_samples: PositiveCount = 64  # Quantiles that are trained.
+    num_tau_prime_samples: PositiveCount = 64  # Samples of the target.
+    num_quantile_samples: PositiveCount = 32  # Samples behind an action value.
+    kappa: Positive = 1.0  # Where the Huber loss turns linear.
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -81,10 +81,11 @@ class MunchausenIQNAgent(ImplicitQuantileAgent):
     """Adds the action's scaled log-probability to the reward, under the policy softmax(Q / tau)."""
 
     update_horizon: PositiveCount = 1
-    alpha: Fraction = 0.9
-    tau: Positive = 0.03
-    clip_value_min: Number = -1.0
-    bonus_network: Literal["target", "online"] = "target"
+    alpha: Fraction = 0.9  # The bonus's weight.
+    tau: Positive = 0.03  # The temperature.
+    clip_value_min: Number = -1.0  # The least that tau times the log-probability counts.
+    bonus_network: Literal["target", "online"] = "target"  # Whose policy gives the bonus.
+    # Sample the policy, or take its best action.
     interact: Literal["stochastic", "greedy"] = "stochastic"
 
     def policy(self, outputs: jax.Array, key: jax.Array) -> jax.Array:

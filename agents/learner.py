@@ -1,6 +1,6 @@
 """The one learner: it owns the weights, the target network and the optimizer."""
 
-import itertools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -11,19 +11,12 @@ from flax import linen as nn
 
 from agents import gin_state, xla
 from agents.layers import NOISE
-from agents.protocols import BoundNetwork, Loss, NetworkOutput
+from agents.protocols import BoundNetwork, LearnerState, Loss, NetworkOutput
 from replay.errors import SettingError
 from replay.storage import Tree
 
 # Far from the small numbers that splitting the same key in a loss folds in.
 _ONLINE_NOISE, _TARGET_NOISE = 2**31 - 1, 2**31 - 2
-
-
-class LearnerState(NamedTuple):
-    params: Any
-    target_params: Any  # Empty for an agent with no target network.
-    optimizer_state: Any
-    key: jax.Array  # uint32 [2]
 
 
 class UpdateResult(NamedTuple):
@@ -48,21 +41,29 @@ class Learner:
         self._loss = loss
         self._optimizer = optimizer
         self._has_target = has_target
+        self._example_inputs = example_inputs
+        self._frozen: Collection[str] = ()
+        self._initialise = xla.jit_for_one_call(self._initial_state)
         self._update = xla.jit(self._updated, donate_argnums=0)
         self._update_in_turn = xla.jit(self._updated_in_turn, donate_argnums=0)
-        self.state: LearnerState = xla.jit_for_one_call(self._initial_state)(
-            seed.generate_state(2), example_inputs
-        )
+        self.state: LearnerState = self._initialise(seed.generate_state(2), example_inputs)
 
     def bind(self, params: Any, noise_key: jax.Array | None = None) -> BoundNetwork:
-        """The network with these weights. Given a key, each call draws noise of its own."""
-        calls = itertools.count()
+        """The network with these weights. Given a key, each new input draws noise of its own.
+
+        The same arrays again get the same output, so several losses share one pass.
+        """
+        calls: dict[tuple[int, ...], tuple[Any, NetworkOutput]] = {}
 
         def network(*inputs: jax.Array) -> NetworkOutput:
-            rngs = {} if noise_key is None else {NOISE: jax.random.fold_in(noise_key, next(calls))}
-            with self._bindings.in_force():
-                output: Any = self.network.apply({"params": params}, *inputs, rngs=rngs)
-            return output
+            if (identity := tuple(map(id, inputs))) not in calls:
+                rngs = (
+                    {} if noise_key is None else {NOISE: jax.random.fold_in(noise_key, len(calls))}
+                )
+                with self._bindings.in_force():
+                    output: Any = self.network.apply({"params": params}, *inputs, rngs=rngs)
+                calls[identity] = inputs, output  # The inputs are kept so that no id is reused.
+            return calls[identity][1]
 
         return network
 
@@ -85,6 +86,28 @@ class Learner:
         # A copy, because the next update writes over the weights where they lie.
         self.state = self.state._replace(target_params=jax.tree.map(jnp.copy, self.state.params))
 
+    def freeze(self, layers: Collection[str]) -> None:
+        """Nothing changes these layers any more. Call it before the first update."""
+        self._frozen = layers
+
+    def fresh_params(self, rng: np.random.Generator) -> Tree:
+        key = rng.integers(2**32, size=2, dtype=np.uint32)
+        return jax.tree.map(np.array, self._initialise(key, self._example_inputs).params)
+
+    def host_state(self) -> LearnerState:
+        return jax.tree.map(np.array, self.state)
+
+    def adopt(self, state: LearnerState, source: str) -> None:
+        """Takes a changed `host_state`."""
+        shapes, expected = (jax.tree.map(np.shape, each) for each in (state, self.state))
+        if not isinstance(state, LearnerState) or shapes != expected:
+            raise SettingError(f"{source} must return a LearnerState of the shapes it was given.")
+        state = jax.tree.map(lambda new, old: jnp.array(new, old.dtype), state, self.state)
+        self.state = state._replace(params=self._keeping_frozen(state.params, self.state.params))
+
+    def _keeping_frozen(self, params: Any, frozen: Any) -> Any:
+        return {name: frozen[name] if name in self._frozen else params[name] for name in params}
+
     def objective(
         self,
         params: Any,
@@ -93,6 +116,7 @@ class Learner:
         weights: jax.Array,
         key: jax.Array,
     ) -> tuple[jax.Array, UpdateResult]:
+        params = self._keeping_frozen(params, jax.lax.stop_gradient(params))
         online = self.bind(params, jax.random.fold_in(key, _ONLINE_NOISE))
         target = self.bind(
             target_params if self._has_target else jax.lax.stop_gradient(params),
@@ -101,7 +125,7 @@ class Learner:
         with self._bindings.in_force():
             output = self._loss(online, target, batch, key)
         total = jnp.mean(weights * output.per_sample) + output.batch_term
-        return total, UpdateResult(output.per_sample, {"loss": total, **output.metrics})
+        return total, UpdateResult(output.per_sample, {**output.metrics, "loss": total})
 
     def _initial_state(self, key: jax.Array, inputs: tuple[jax.Array, ...]) -> LearnerState:
         key, init_key = jax.random.split(key)
@@ -125,7 +149,7 @@ class Learner:
         steps, optimizer_state = self._optimizer.update(
             gradients, state.optimizer_state, state.params
         )
-        params = optax.apply_updates(state.params, steps)
+        params = self._keeping_frozen(optax.apply_updates(state.params, steps), state.params)
         return LearnerState(params, state.target_params, optimizer_state, key), result
 
     # Saving. The names in a file are ours, so that no upgrade of optax can change them.

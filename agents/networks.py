@@ -17,6 +17,7 @@ from agents.settings import Positive, PositiveCount, configurable
 from replay.errors import SettingError
 
 SET_BY_AGENT = ("output_shape", "parent", "name")
+_MOST_FOURIER_TERMS = 1_000_000
 Activations = dict[str, jax.Array]
 
 
@@ -28,12 +29,12 @@ class Network(nn.Module):
 
     output_shape: tuple[int, ...]
     _: dataclasses.KW_ONLY
-    layer_norm: bool = False
-    dueling: bool = False
-    noisy: bool = False
-    noise_sigma: Positive = 0.1
-    num_cosines: PositiveCount = 64
-    compute_dtype: Literal["float32", "bfloat16"] = "float32"
+    layer_norm: bool = False  # Before each ReLU.
+    dueling: bool = False  # A value and advantages, from one shared layer.
+    noisy: bool = False  # Dense layers add noise, except in evaluation.
+    noise_sigma: Positive = 0.1  # Its first size, times the root of the fan-in.
+    num_cosines: PositiveCount = 64  # In IQN's embedding.
+    compute_dtype: Literal["float32", "bfloat16"] = "float32"  # Weights stay float32.
     if TYPE_CHECKING:  # Each subclass has its own default, and place among its arguments.
         hidden_units: int = dataclasses.field(init=False)
 
@@ -55,13 +56,11 @@ class Network(nn.Module):
         if levels is not None:
             outputs = jnp.moveaxis(outputs.reshape(*levels.shape, *self.output_shape), 1, -1)
             features = features.reshape(*levels.shape, -1).mean(axis=1)
-        activations = {
-            name: values.reshape(len(states), -1, values.shape[-1])
-            if len(values) != len(states)
-            else values
-            for name, values in activations.items()
-        }
-        return NetworkOutput(outputs, features, jax.tree.map(jnp.float32, activations))
+        for name, values in activations.items():
+            if len(values) != len(states):  # One row for each level.
+                values = values.reshape(len(states), -1, values.shape[-1])
+            activations[name] = values.astype(jnp.float32)
+        return NetworkOutput(outputs, features, activations)
 
     def hidden(self, x: jax.Array, activations: Activations) -> jax.Array:
         """The layer whose activations are the features."""
@@ -90,10 +89,20 @@ class Network(nn.Module):
     def normalises(self, layer: str) -> bool:
         return self.layer_norm
 
+    @nn.nowrap
+    def readers(self, layer: str) -> list[str]:
+        """The layers that a hidden layer feeds, if not just the next one or the heads."""
+        return []
+
     def _embed(self, levels: jax.Array, units: int) -> jax.Array:
         cosines = jnp.cos(jnp.arange(1, self.num_cosines + 1) * jnp.pi * levels[..., None])
         layer = layers.Dense(units, self.initializer(), name="embedding")
         return nn.relu(layer(cosines.astype(self.compute_dtype)))
+
+
+def is_head(layer: str) -> bool:
+    """Whether a layer of this name reads the features and gives outputs."""
+    return layer.endswith("head")
 
 
 def with_values(advantages: jax.Array, values: jax.Array) -> jax.Array:
@@ -157,7 +166,7 @@ class MotionNetwork(NatureNetwork):
     _: dataclasses.KW_ONLY
     convolutions: Sequence[Sequence[int]] = ((16, 4, 2), (32, 4, 2))
     padding: Padding = "VALID"
-    gain: Positive = 8.0
+    gain: Positive = 8.0  # Multiplies the inputs.
 
     def inputs(self, states: jax.Array) -> jax.Array:
         """The changes between frames, and the latest frame less each of its rows' mean."""
@@ -186,11 +195,38 @@ class MLPNetwork(Network):
     def torso(self, states: jax.Array, activations: Activations) -> jax.Array:
         x = states.astype(jnp.float32)
         if self.input_bounds is not None:
-            x = _rescale(x, self.input_bounds)
+            x = _rescale(self, x, self.input_bounds)
         x = x.reshape(len(x), -1).astype(self.compute_dtype)
         for _ in range(self.num_layers - 1):
             x = self.hidden(x, activations)
         return x
+
+
+@configurable(fixed=SET_BY_AGENT)
+class FourierNetwork(nn.Module):
+    """Linear in the Fourier basis (Konidaris et al. 2011), of inputs rescaled to [0, 1]."""
+
+    output_shape: tuple[int, ...]
+    order: PositiveCount = 3  # The highest frequency of each input.
+    input_bounds: Sequence[Sequence[float]] | None = None
+
+    @nn.compact
+    def __call__(self, states: jax.Array) -> NetworkOutput:
+        x = states.astype(jnp.float32)
+        if self.input_bounds is not None:
+            x = (_rescale(self, x, self.input_bounds) + 1) / 2
+        x = x.reshape(len(x), -1)
+        if x.shape[1] * math.log(self.order + 1) > math.log(_MOST_FOURIER_TERMS):
+            raise SettingError(
+                f"FourierNetwork.order is {self.order}, and with {x.shape[1]:,} inputs that makes "
+                f"more than {_MOST_FOURIER_TERMS:,} features."
+            )
+        frequencies = np.indices([self.order + 1] * x.shape[1]).reshape(x.shape[1], -1)[:, 1:]
+        features = jnp.cos(jnp.pi * x @ frequencies)
+        initializer = nn.initializers.xavier_uniform()
+        head = nn.Dense(math.prod(self.output_shape), False, kernel_init=initializer, name="head")
+        outputs = head(features).reshape(-1, *self.output_shape)
+        return NetworkOutput(outputs, features, {"basis": features})
 
 
 def _triples(owner: str, convolutions: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
@@ -203,12 +239,13 @@ def _triples(owner: str, convolutions: Sequence[Sequence[int]]) -> Sequence[Sequ
     return convolutions
 
 
-def _rescale(states: jax.Array, bounds: Sequence[Sequence[float]]) -> jax.Array:
+def _rescale(network: nn.Module, states: jax.Array, bounds: Sequence[Sequence[float]]) -> jax.Array:
     size = math.prod(states.shape[1:-1])
     is_pair = [np.shape(side) for side in bounds] == [(size,)] * 2 if np.iterable(bounds) else False
     if not is_pair or not np.less(bounds[0], bounds[1]).all():
         raise SettingError(
-            f"MLPNetwork.input_bounds must be None, or a pair (lows, highs) of {size} numbers each."
+            f"{type(network).__name__}.input_bounds must be None, or a pair (lows, highs) "
+            f"of {size} numbers each."
         )
     low, high = jnp.asarray(bounds, jnp.float32).reshape(2, *states.shape[1:-1], 1)
     return 2 * (states - low) / (high - low) - 1

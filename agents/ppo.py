@@ -49,8 +49,8 @@ class PPOAgent(RolloutAgent):
     epsilon_fn: Callable[[int, int, int, float], float] = identity_epsilon
     epsilon_train: Fraction = 0.0
     epsilon_eval: Fraction = 0.0
-    clip: Positive = 0.1
-    value_clip: Positive | None = 0.1
+    clip: Positive = 0.1  # Of the probability ratio, around 1.
+    value_clip: Positive | None = 0.1  # Of the value, around the one it acted with.
     value_weight: NonNegative = 0.5
     entropy_weight: NonNegative = 0.01
 

@@ -1,10 +1,13 @@
-"""What the loop needs of an agent, and what the learner needs of a network and a loss."""
+"""What the parts that a user can supply are given, and must return."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+from flax import linen as nn
+
+from replay.storage import Tree
 
 
 class Agent(Protocol):
@@ -68,3 +71,53 @@ class Loss(Protocol):
     def __call__(
         self, online: BoundNetwork, target: BoundNetwork, batch: Transitions, key: jax.Array, /
     ) -> LossOutput: ...
+
+
+class AuxiliaryLoss(Protocol):
+    """Returns scalars by name. Each is added to the loss, kept out of priorities, and logged."""
+
+    def __call__(
+        self, online: BoundNetwork, target: BoundNetwork, batch: Any, key: jax.Array, /
+    ) -> Mapping[str, jax.Array]: ...
+
+
+class EpsilonSchedule(Protocol):
+    def __call__(self, decay_period: int, step: int, warmup_steps: int, epsilon: float, /) -> float:
+        """The chance of a random action at this agent step."""
+
+
+class Diagnostic(Protocol):
+    """Returns scalars by name, which are logged after each iteration. All it is given is NumPy."""
+
+    def __call__(
+        self, network: Callable[[np.ndarray], NetworkOutput], weights: Tree, batch: Transitions, /
+    ) -> Mapping[str, float]: ...
+
+
+class LearnerState(NamedTuple):
+    params: Any  # Layer -> part -> array.
+    target_params: Any  # Empty for an agent with no target network.
+    optimizer_state: Any
+    key: jax.Array  # uint32 [2]
+
+
+class Occasion(NamedTuple):
+    """What an intervention can use. With nothing else, it resumes exactly."""
+
+    step: int
+    memory: Tree  # Its own, and saved with the run. The numbers in it are logged.
+    rng: np.random.Generator
+    network: nn.Module
+    forward: Callable[[Any, np.ndarray], NetworkOutput]  # Of weights and states, without noise.
+    sample: Callable[[int], Transitions]  # So many, uniformly from replay.
+    fresh_params: Callable[[], Tree]  # A new initialisation.
+
+
+class Intervention(Protocol):
+    """Changes the learner every `period` agent steps, once it has started to learn."""
+
+    @property
+    def period(self) -> int: ...
+
+    def __call__(self, state: LearnerState, occasion: Occasion, /) -> LearnerState:
+        """`state` is a copy in NumPy arrays, which it may write to."""

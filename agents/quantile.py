@@ -24,7 +24,7 @@ class QuantileAgent(ReplayAgent):
     update_horizon: PositiveCount = 3
     replay_scheme: Literal["uniform", "prioritized"] = "prioritized"
     num_atoms: PositiveCount = 200
-    kappa: Positive = 1.0
+    kappa: Positive = 1.0  # Where the Huber loss turns linear.
 
     @property
     def output_shape(self) -> tuple[int, ...]:

@@ -26,6 +26,7 @@ class RainbowAgent(ReplayAgent):
     network: Callable[..., nn.Module] = RainbowNetwork
     update_horizon: PositiveCount = 3
     replay_scheme: Literal["uniform", "prioritized"] = "prioritized"
+    # Evenly spaced from vmin to vmax.
     num_atoms: Annotated[int, Range("a whole number, 2 or more", 2)] = 51
     vmin: Number | None = None  # -vmax.
     vmax: Number = 10.0

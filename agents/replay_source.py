@@ -1,6 +1,6 @@
 """Replay as the learner's source of batches, and the gin names that configure it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -8,8 +8,11 @@ import numpy as np
 from agents.protocols import Transitions
 from agents.settings import Fraction, NonNegative, Positive, PositiveCount, configurable
 from replay.circular_replay_buffer import ReplayBuffer
+from replay.fixed_replay_buffer import FixedReplayBuffer
 from replay.priorities import PriorityRule
 from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
+
+Source = ReplayBuffer | FixedReplayBuffer
 
 
 class ReplaySize(NamedTuple):
@@ -21,6 +24,7 @@ class ReplaySize(NamedTuple):
 def replay_size(
     replay_capacity: PositiveCount = 1_000_000, batch_size: PositiveCount = 32
 ) -> ReplaySize:
+    """For every agent. The capacity is in steps, over all environments."""
     return ReplaySize(replay_capacity, batch_size)
 
 
@@ -32,6 +36,10 @@ def priority_rule(
     priority_beta: Fraction = PriorityRule.beta,
     priority_beta_period: PositiveCount | None = PriorityRule.beta_period,
 ) -> PriorityRule:
+    """A priority is (min(loss, clip) + epsilon) ** alpha, and its weight priority ** -beta.
+
+    With a period, beta rises to 1 over that many steps.
+    """
     return PriorityRule(
         alpha=priority_alpha,
         epsilon=priority_epsilon,
@@ -47,7 +55,7 @@ class Sample(NamedTuple):
     indices: np.ndarray  # [B]
 
 
-def sample(replay: ReplayBuffer, discount: float, step: int, count: int = 1) -> Sample:
+def sample(replay: Source, discount: float, step: int, count: int = 1) -> Sample:
     """Draws a batch, or `count` of them along a new first axis. `discount` is gamma ** n.
 
     Frames stay uint8 until they reach the device.
@@ -56,10 +64,13 @@ def sample(replay: ReplayBuffer, discount: float, step: int, count: int = 1) -> 
         samples = [sample(replay, discount, step) for _ in range(count)]
         return jax.tree.map(lambda *parts: np.stack(parts), *samples)
     batch = replay.sample_transition_batch()
-    discounts = np.where(batch.terminal, 0, discount).astype(np.float32)
     if isinstance(replay, PrioritizedReplayBuffer):
         weights = replay.importance_weights(batch.indices, step)
     else:
-        weights = np.ones(len(discounts), np.float32)
-    transitions = Transitions(batch.state, batch.action, batch.reward, discounts, batch.next_state)
-    return Sample(transitions, weights, batch.indices)
+        weights = np.ones(len(batch.indices), np.float32)
+    return Sample(transitions(batch, discount), weights, batch.indices)
+
+
+def transitions(batch: Any, discount: float) -> Transitions:
+    discounts = np.where(batch.terminal, 0, discount).astype(np.float32)
+    return Transitions(batch.state, batch.action, batch.reward, discounts, batch.next_state)

@@ -7,6 +7,7 @@ import numpy as np
 
 from agents import replay_source
 from agents.learner import Learner, UpdateResult
+from agents.replay_source import Source
 from agents.stopwatch import Stopwatch
 from agents.trainer import Trainer
 from replay.circular_replay_buffer import ReplayBuffer
@@ -17,6 +18,7 @@ from replay.storage import Tree
 class UpdateSchedule(NamedTuple):
     warmup_steps: int
     update_period: int
+    updates_per_period: int
     target_update_period: int
     # Updates wait until so many are due. Their batches are drawn first, from the same priorities.
     updates_per_dispatch: int
@@ -43,33 +45,34 @@ class ReplayTrainer(Trainer):
         self, replay: ReplayBuffer, agent_steps: int, slots: np.ndarray, frames: np.ndarray
     ) -> None:
         if not self._schedule.overlap:
-            self._catch_up(replay, agent_steps)
+            self.catch_up(replay, agent_steps, self.warmup_steps)
             with self._stopwatch("learning"):  # Acting would wait, and be charged for it.
                 self._learner.wait()
 
     def while_acting(self, replay: ReplayBuffer, agent_steps: int) -> None:
         if self._schedule.overlap:
-            self._catch_up(replay, agent_steps)
+            self.catch_up(replay, agent_steps, self.warmup_steps)
 
     def take_metrics(self, replay: ReplayBuffer) -> dict[str, float]:
         self._settle(replay)
         return super().take_metrics(replay)
 
-    def _catch_up(self, replay: ReplayBuffer, agent_steps: int) -> None:
+    def catch_up(self, replay: Source, agent_steps: int, warmup: int) -> None:
         """Makes the updates due by `agent_steps`. With nothing to sample yet, they stay owed."""
-        warmup, period, target_period, count, _ = self._schedule
+        _, period, repeats, target_period, count, _ = self._schedule
         for step in range(max(self._step, warmup) + 1, agent_steps + 1):
             if step % period == 0 and (step // period - warmup // period) % count == 0:
                 with self._stopwatch("replay"):
                     if not replay.count_transitions():
                         return
-                    self._update(replay, step)
+                    for _ in range(repeats):
+                        self._update(replay, step)
             if step % target_period == 0:
                 with self._stopwatch("learning"):
                     self._learner.sync_target()
             self._step = step
 
-    def _update(self, replay: ReplayBuffer, step: int) -> None:
+    def _update(self, replay: Source, step: int) -> None:
         if isinstance(replay, PrioritizedReplayBuffer) and not self._schedule.overlap:
             self._settle(replay)  # This draw depends on the last update's losses.
         count = self._schedule.updates_per_dispatch
@@ -80,13 +83,14 @@ class ReplayTrainer(Trainer):
         self._in_flight = (sample.indices.ravel(), result)
         self.updates += count
 
-    def _settle(self, replay: ReplayBuffer) -> None:
+    def _settle(self, replay: Source) -> None:
         if self._in_flight is None:
             return
         (indices, result), self._in_flight = self._in_flight, None
         with self._stopwatch("learning"):
             self._add_metrics(result)
-        if isinstance(replay, PrioritizedReplayBuffer):
+        # Offline, the agent's own replay is empty.
+        if isinstance(replay, PrioritizedReplayBuffer) and not replay.is_empty():
             replay.update_priorities(indices, result.losses)
 
     def state(self) -> Tree:
@@ -101,5 +105,5 @@ class ReplayTrainer(Trainer):
     def load_state(self, state: Tree, *, with_replay: bool) -> None:
         super().load_state(state, with_replay=with_replay)
         self._step, self._in_flight = state["step"], None
-        if with_replay and (saved := state["in_flight"]):
+        if saved := state["in_flight"]:
             self._in_flight = (saved["indices"], UpdateResult(saved["losses"], saved["metrics"]))

@@ -7,6 +7,7 @@ import numpy as np
 
 from agents import seeds, xla
 from agents.base_agent import BaseAgent
+from agents.protocols import RolloutBatch
 from agents.rollout_trainer import RolloutSchedule, RolloutTrainer
 from agents.settings import Fraction, PositiveCount
 from replay.circular_replay_buffer import ReplayBuffer
@@ -41,6 +42,12 @@ class RolloutAgent(BaseAgent):
         )
         seed = seeds.derive(self.seed, seeds.Stream.MINIBATCHES)
         return RolloutTrainer(self.learner, self.stopwatch, schedule, evaluate, seed)
+
+    def _example_batch(
+        self, states: np.ndarray, actions: np.ndarray, numbers: np.ndarray
+    ) -> RolloutBatch:
+        outputs = np.zeros((len(states), *self.output_shape), np.float32)
+        return RolloutBatch(states, actions, numbers, numbers, outputs)
 
     def _require_capacity(self, num_streams: int) -> None:
         # At worst every step is a truncated episode: its padding, itself and its last frame.

@@ -15,6 +15,9 @@ class Stream(enum.IntEnum):
     TRAINING_ENVS = 4
     EVALUATION_ENVS = 5
     MINIBATCHES = 6
+    INTERVENTIONS = 7
+    DIAGNOSTICS = 8
+    OFFLINE_DATA = 9
 
 
 def derive(seed: int, stream: Stream, *path: int) -> np.random.SeedSequence:

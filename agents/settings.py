@@ -27,6 +27,7 @@ class Range:
 Count = Annotated[int, Range("a whole number, 0 or more", 0)]
 PositiveCount = Annotated[int, Range("a whole number, 1 or more", 1)]
 Fraction = Annotated[float, Range("a number from 0 to 1", 0, 1)]
+Share = Annotated[float, Range("a number above 0, and at most 1", math.ulp(0), 1)]
 NonNegative = Annotated[float, Range("a number, 0 or more", 0)]
 Positive = Annotated[float, Range("a number above 0", math.ulp(0))]
 Decay = Annotated[float, Range("a number from 0 to below 1", 0, math.nextafter(1, 0))]
@@ -92,6 +93,10 @@ def check(name: str, value: Any, annotation: Any) -> Any:
         if callable(value):
             return value
         wording = "a reference such as @name, with no quotes or brackets"
+    elif origin is Sequence and typing.get_origin(arguments[0]) is Callable:
+        if isinstance(value, list | tuple) and all(map(callable, value)):
+            return value
+        wording = "a list of references, such as [@name]"
     elif annotation is bool:
         if value in (True, False):
             return bool(value)

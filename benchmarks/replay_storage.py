@@ -1,17 +1,18 @@
-"""What a step of MsPacman costs in memory and on disk, and how a save's time grows.
+"""Rainbow's replay on MsPacman: its operations, its share of training, its size and its saves.
 
-The replay is filled by repeating 20,000 real steps. Blocks of 16 frames are compressed apart, so
-the repeats save nothing.
+It is filled by repeating 10,000 real steps. Blocks of 16 frames are compressed apart, so the
+repeats save nothing.
 """
 
 import itertools
-import statistics
 import tempfile
+import timeit
+from collections.abc import Iterator
 
+import numpy as np
 import psutil
 
-from agents import RainbowAgent
-from benchmarks.common import random_play, seconds, spread
+from benchmarks.common import Row, Training, random_play, seconds, show, spread
 from replay.archive import ReplayArchive
 from runner.checkpoints import Checkpoints
 from runner.run_directory import RunDirectory
@@ -19,44 +20,55 @@ from runner.run_directory import RunDirectory
 STEPS_BETWEEN_SAVES = 25_000
 
 
-def main() -> None:
-    steps = itertools.cycle(list(zip(*random_play("MsPacman", 20_000), strict=True)))
-    agent = RainbowAgent(num_actions=9)
+def rows() -> Iterator[Row]:
+    steps = itertools.cycle(list(zip(*random_play("MsPacman", 10_000), strict=True)))
+    training = Training("rainbow.gin", "create_atari_environment.game_name = 'MsPacman'")
+    agent, replay = training.agent, training.agent.replay
 
     def add(count: int) -> None:
         for record in itertools.islice(steps, count):
-            agent.replay.add(*record)
-        agent.replay.count_transitions()  # As training would, by sampling.
+            replay.add(*record)
+        replay.count_transitions()  # As training would, by sampling.
+
+    def operations() -> str:
+        indices, losses = replay.sample_transition_batch().indices, np.ones(32)
+        sample = timeit.timeit(replay.sample_transition_batch, number=200) / 200
+        update = timeit.timeit(lambda: replay.update_priorities(indices, losses), number=200) / 200
+        return f"{seconds(add, 1000) * 1e3:.0f} µs; {sample * 1e3:.2f} ms; {update * 1e3:.2f} ms"
 
     before = psutil.Process().memory_info().rss
-    for _ in range(1000):
+    for stored in range(1000, 1_000_001, 1000):
         add(1000)
+        if stored in (100_000, 1_000_000):
+            yield f"Add a step; sample 32; update 32 priorities, at {stored:,}", operations()
     grown = psutil.Process().memory_info().rss - before
-    print(f"Memory, with the sum tree: {grown / 1e6:.0f} bytes a step")
+    yield "Memory for a step, with the sum tree", f"{grown / 1e6:.0f} bytes"
 
-    del agent.replay
     with tempfile.TemporaryDirectory() as folder:
         run = RunDirectory(folder)
         archive, checkpoints = ReplayArchive(run.replay), Checkpoints(run)
-        times = {}
-        for stored in range(STEPS_BETWEEN_SAVES, 1_100_000, STEPS_BETWEEN_SAVES):
-            add(STEPS_BETWEEN_SAVES)
-            times[stored] = seconds(
-                lambda: checkpoints.commit({"agent": agent.state(archive)}, archive)
-            )
-        on_disk = sum(path.stat().st_size for path in run.replay.iterdir())
-        print(f"Disk: {on_disk / 1e6:.0f} bytes a step, and 8 for the priorities in each save")
 
-        small, large = (
-            [t for n, t in times.items() if abs(n - size) <= 50_000] for size in (250_000, 10**6)
-        )
-        ratio = statistics.median(large) / statistics.median(small)
-        print(f"A save: {spread(small)} s at 250,000 steps, {spread(large)} s at 1M: {ratio:.2f}x")
-        resume = seconds(
-            lambda: checkpoints.load_newest(lambda s: agent.load_state(s["agent"], archive))
-        )
-        print(f"Reading the save of 1M steps: {resume:.2f} s")
+        def save() -> None:
+            checkpoints.commit({"agent": agent.state(archive)}, archive)
+
+        save()
+        on_disk = sum(path.stat().st_size for path in run.replay.iterdir())
+        yield "Disk for a step", f"{on_disk / 1e6:.0f} bytes, and 8 in each of the two saves"
+        times = []
+        for _ in range(3):
+            add(STEPS_BETWEEN_SAVES)
+            times.append(seconds(save))
+        yield f"A save of 1M steps, {STEPS_BETWEEN_SAVES:,} of them new", f"{spread(times)} s"
+
+        training.compile()
+        agent.stopwatch.take()
+        training.play(800)
+        split = agent.stopwatch.take()
+        shares = (f"{part} {spent / sum(split.values()):.1%}" for part, spent in split.items())
+        yield "Rainbow's training time with 1M stored", ", ".join(shares)
+        resume = seconds(checkpoints.load_newest, lambda s: agent.load_state(s["agent"], archive))
+        yield "Reading a save of 1M steps", f"{resume:.1f} s"
 
 
 if __name__ == "__main__":
-    main()
+    show(rows())

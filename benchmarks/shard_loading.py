@@ -9,11 +9,12 @@ import gzip
 import io
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import in_new_process, random_play, seconds, spread
+from benchmarks.common import Row, in_new_process, random_play, seconds, show, spread
 from replay.fixed_replay_buffer import FixedReplayBuffer
 
 COLUMNS = ("observation", "action", "reward", "terminal")
@@ -54,7 +55,7 @@ def unpack_whole(folder: Path, count: int) -> None:
         list(pool.map(unpack, range(count)))
 
 
-def main() -> None:
+def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         write_shards(Path(folder), 20)
 
@@ -67,14 +68,14 @@ def main() -> None:
             ("4 shards", "4 shards, whole"), zip(*pairs, strict=True), strict=True
         ):
             times, peaks = zip(*runs, strict=True)
-            print(f"{label}: {spread(times)} s, peak {max(peaks):,.0f} MB")
-        print(f"Ratio: {spread([whole[0] / ours[0] for ours, whole in pairs], 1)}")
-        print("20 shards: {:.2f} s, peak {:,.0f} MB".format(*run("load", 20)))
+            yield label, f"{spread(times)} s, peak {max(peaks):,.0f} MB"
+        yield "Their ratio", spread([whole[0] / ours[0] for ours, whole in pairs], 1)
+        yield "20 shards", "{:.2f} s, peak {:,.0f} MB".format(*run("load", 20))
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
         way = {"load": load, "unpack_whole": unpack_whole}[sys.argv[1]]
-        print(seconds(lambda: way(Path(sys.argv[2]), int(sys.argv[3]))))
+        print(seconds(way, Path(sys.argv[2]), int(sys.argv[3])))
     else:
-        main()
+        show(rows())

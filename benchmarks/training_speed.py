@@ -1,66 +1,75 @@
-"""Training steps/s on Pong, and beside Dopamine's if given its interpreter.
+"""Training and evaluation on Pong, beside Dopamine if DOPAMINE_PYTHON names its interpreter.
 
-  python -m benchmarks.training_speed [path/to/dopamine/python]
-
-Both sides use the presets' network, batch and update period, one environment and the final
-epsilon. The first iteration warms up and compiles, and the second is timed.
+Both sides use the presets' network, batch and update period, one training environment and the
+final epsilon. The first iteration warms up and compiles, and the second is timed. They alternate.
 """
 
-import pickle
-import subprocess
-import sys
+import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.common import spread
+import numpy as np
+
+from benchmarks.common import Row, in_new_process, show, spread
+from runner import metrics
 
 DOPAMINE_SIDE = Path(__file__).resolve().parents[1] / "tests/peer/dopamine_side.py"
-PAIRS = 3
+OUR_XLA_OPTION = {"XLA_FLAGS": "--xla_cpu_experimental_ynn_fusion_type="}
+TURNS = 3
+
+
+class Speeds(NamedTuple):
+    training: float
+    evaluation: float
+    peak_megabytes: float
 
 
 def settings(owner: str) -> list[str]:
     return [
         "Runner.num_iterations = 2",
-        "Runner.training_steps = 600",
-        "Runner.evaluation_steps = 0",
-        "Runner.max_steps_per_episode = 600",
-        f"{owner}.min_replay_history = 560",
+        "Runner.training_steps = 400",
+        "Runner.max_steps_per_episode = 400",
+        f"{owner}.min_replay_history = 380",
         f"{owner}.epsilon_decay_period = 1",
     ]
 
 
-def ours(agent: str, owner: str, folder: str) -> list[str]:
-    flags = [f"--gin_files={agent}.gin", f"--base_dir={folder}"]
-    return [
-        sys.executable,
-        "-m",
-        "runner.train",
-        *flags,
-        *(f"--gin_bindings={b}" for b in settings(owner)),
-    ]
-
-
-def dopamines(agent: str, owner: str, folder: str) -> list[str]:
-    return [sys.argv[1], str(DOPAMINE_SIDE), "short_run", folder, agent, *settings(f"Jax{owner}")]
-
-
-def steps_per_second(command, agent: str, owner: str) -> float:
+def ours(agent: str, owner: str) -> Speeds:
+    bindings = [*settings(owner), "Runner.num_eval_envs = 16", "Runner.evaluation_steps = 1"]
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(command(agent, owner, folder), check=True, capture_output=True)
-        log = pickle.loads(Path(folder, "logs/log_1").read_bytes())
-    return log["iteration_1"]["train_average_steps_per_second"][0]
+        flags = [f"--gin_files={agent}.gin", f"--base_dir={folder}"]
+        flags += [f"--gin_bindings={binding}" for binding in bindings]
+        child = in_new_process("-m", "runner.train", *flags)
+        row = metrics.read(Path(folder, "metrics.jsonl"))[1]
+    return Speeds(
+        row["train_steps_per_second"], row["eval_steps_per_second"], child.peak_bytes / 1e6
+    )
 
 
-def main() -> None:
-    sides = [ours, dopamines] if sys.argv[1:] else [ours]
+def dopamines(agent: str, owner: str, env: dict[str, str]) -> Speeds:
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = [DOPAMINE_SIDE, "speeds", folder, agent, *settings(f"Jax{owner}")]
+        child = in_new_process(*arguments, python=os.environ["DOPAMINE_PYTHON"], env=env)
+    return Speeds(*map(float, child.output.split()[-2:]), child.peak_bytes / 1e6)
+
+
+def rows(*, with_our_option: bool = True) -> Iterator[Row]:
+    peers = {"Dopamine": {}} if os.environ.get("DOPAMINE_PYTHON") else {}
+    if peers and with_our_option:
+        peers["Dopamine with our XLA option"] = OUR_XLA_OPTION
     for agent, owner in [("dqn", "DQNAgent"), ("rainbow", "RainbowAgent")]:
-        pairs = [[steps_per_second(side, agent, owner) for side in sides] for _ in range(PAIRS)]
-        line = f"{agent}: {spread([pair[0] for pair in pairs], 1)} steps/s"
-        if len(sides) == 2:
-            line += f"; Dopamine {spread([theirs for _, theirs in pairs], 1)}"
-            line += f"; ratio {spread([mine / theirs for mine, theirs in pairs])}"
-        print(line, flush=True)
+        turns = [
+            [ours(agent, owner), *(dopamines(agent, owner, env) for env in peers.values())]
+            for _ in range(TURNS)
+        ]
+        measures = ("training, steps/s", "evaluation (ours in 16 environments), steps/s", "peak MB")
+        for measure, (own, *others) in zip(measures, np.transpose(turns), strict=True):
+            yield f"{owner} {measure}", spread(own, 1)
+            for peer, theirs in zip(peers, others, strict=True):
+                yield f"… {peer}", f"{spread(theirs, 1)}; ratio {spread(own / theirs)}"
 
 
 if __name__ == "__main__":
-    main()
+    show(rows(with_our_option=False))

@@ -23,7 +23,6 @@ class ReplayArchive:
 
     def __init__(self, directory: Path, *, keep: bool = False, game: str | None = None) -> None:
         self._directory = directory
-        self.skips_damage = False  # Whether `restore` goes on without an unreadable segment.
         self._keep = keep
         self._game = game
         self._live: list[Tree] = []  # The segments with rows that the buffer still holds.
@@ -44,8 +43,8 @@ class ReplayArchive:
         ]
         return {"live": list(self._live), "kept": list(self._kept), "buffer": buffer._state()}
 
-    def restore(self, buffer: ReplayBuffer, saved: Tree) -> None:
-        """Fills a new buffer."""
+    def restore(self, buffer: ReplayBuffer, saved: Tree, *, skip_damage: bool = False) -> None:
+        """Fills a new buffer. With `skip_damage`, it goes on without an unreadable segment."""
         rings, columns = buffer._rings, buffer._raw_columns()
         counts = saved["buffer"]["counts"]
         live = []
@@ -53,7 +52,7 @@ class ReplayArchive:
             try:
                 segment = segments.read(self._directory / entry["name"], entry["checksum"])
             except (DamagedFileError, MissingFileError) as error:
-                if not self.skips_damage:
+                if not skip_damage:
                     raise
                 warnings.warn(f"{error.message} The replay goes on without its rows.", stacklevel=2)
                 continue

@@ -247,6 +247,12 @@ class ReplayBuffer:
         windows = self._rings.neighbours(slots, self._window)
         return transitions.gather(self._store, windows, self._stack_size, self._gamma)
 
+    def draw_uniformly(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Valid indices [count], from the caller's generator and whatever the priorities."""
+        if not self.count_transitions():
+            raise RuntimeError("The replay buffer holds no valid transition yet. Add more steps.")
+        return self._index.draw(count, rng)
+
     def _draw(self, count: int) -> np.ndarray:
         return self._index.draw(count, self._rng)
 

@@ -1,7 +1,13 @@
 """Mistakes that a user can put right. The commands print them without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+import importlib
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import TypeVar
+
+_K = TypeVar("_K")
+_V = TypeVar("_V")
 
 
 class UserError(Exception):
@@ -30,3 +36,31 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def extra(module: str, name: str) -> ModuleType:
+    """Imports a module that only the optional extra `name` installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        raise SettingError(
+            f"This needs {module}. Install Levodopa with its extra: pip install '.[{name}]'."
+        ) from None
+
+
+def first_that_opens(
+    read: Callable[[_K], _V], candidates: Sequence[_K], warn: Callable[[str], None] | None = None
+) -> _V:
+    """Passes over damaged and missing files. If all are, it raises the first one's error."""
+    failures: list[UserError] = []
+    for candidate in candidates:
+        try:
+            result = read(candidate)
+        except (DamagedFileError, MissingFileError) as error:
+            failures.append(error)
+            continue
+        if warn:
+            for failure in failures:
+                warn(f"{failure.message} An earlier one is used.")
+        return result
+    raise failures[0]

@@ -14,6 +14,7 @@ from replay import segments, shards, transitions
 from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError
 from replay.frames import CompressedFrames
 from replay.segments import Stretch
+from replay.stacked_shard import StackedShard
 from replay.storage import PathLike
 from replay.transitions import ABSENT, FINAL, PADDING, STEP, TERMINAL
 
@@ -32,7 +33,8 @@ class FixedReplayBuffer:
     """Holds a few shards at a time, with their frames compressed.
 
     `replay_suffix` names one shard, and None means any. Of a Dopamine shard only the first
-    `replay_capacity` rows are unpacked. It starts with `num_buffers` shards loaded.
+    `replay_capacity` rows are unpacked. It starts with `num_buffers` shards loaded. With
+    `fraction`, only that leading part of each shard is used.
     """
 
     def __init__(
@@ -46,17 +48,21 @@ class FixedReplayBuffer:
         update_horizon: int = 1,
         gamma: float = 0.99,
         observation_dtype: npt.DTypeLike = np.uint8,
-        seed: int | np.random.SeedSequence | None = 0,
+        seed: int | np.random.SeedSequence | np.random.Generator | None = 0,
         *,
         num_buffers: int = 1,
+        fraction: float = 1.0,
     ) -> None:
         if min(stack_size, replay_capacity, batch_size, update_horizon) < 1 or not 0 <= gamma <= 1:
             raise SettingError(
                 "stack_size, replay_capacity, batch_size and update_horizon must be 1 or more, "
                 "and gamma from 0 to 1."
             )
+        if not 0 < fraction <= 1:
+            raise SettingError(f"fraction is {fraction}, and must be above 0 and at most 1.")
+        self._fraction = fraction
         self._directory = Path(data_dir)
-        self._shards = shards.find_shards(self._directory)
+        self._shards = dict(shards.find_shards(self._directory))
         if replay_suffix is not None:
             named = {n: shard for n, shard in self._shards.items() if str(n) == str(replay_suffix)}
             if not named:
@@ -71,10 +77,22 @@ class FixedReplayBuffer:
         self._observation_dtype = np.dtype(observation_dtype)
         self._stack_size = stack_size
         self._gamma = gamma
-        self._window = transitions.window_offsets(stack_size, update_horizon)
+        self._is_stacked = any(isinstance(s, StackedShard) for s in self._shards.values())
+        self._window = transitions.window_offsets(
+            stack_size, stack_size if self._is_stacked else update_horizon
+        )
         self._rng = np.random.default_rng(seed)
         self._loaded: dict[int, list[Stretch]] = {}
         self.reload_buffer(num_buffers)
+        self.update_horizon = update_horizon
+        if isinstance(shard := self._shards[self.loaded_suffixes[0]], StackedShard):
+            self.update_horizon = shard.horizon()
+        if self.update_horizon != update_horizon:
+            warnings.warn(
+                f"{shard.path} holds finished transitions, so each next state and reward spans "
+                f"{self.update_horizon} steps, not {update_horizon}.",
+                stacklevel=2,
+            )
 
     @property
     def loaded_suffixes(self) -> list[int]:
@@ -115,13 +133,21 @@ class FixedReplayBuffer:
             if not np.isin(rows, self.valid_indices).all():
                 raise ValueError("Only the indices in valid_indices start a transition.")
         elif self.count_transitions():
-            rows = self._rng.choice(self.valid_indices, batch_size or self.batch_size)
+            rows = self.draw_uniformly(batch_size or self.batch_size, self._rng)
         else:
             raise RuntimeError(f"The rows loaded from {self._directory} make no valid transition.")
         return transitions.gather(self._store, self._windows(rows), self._stack_size, self._gamma)
 
+    def draw_uniformly(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.choice(self.valid_indices, count)
+
+    def largest_action(self) -> int:
+        return int(self._store["action"][self.valid_indices].max(initial=0))
+
     def episodes(self) -> Iterator[Episode]:
         """The loaded episodes, each environment's in the order they were played."""
+        if self._is_stacked:
+            raise SettingError(f"{self._directory} holds finished transitions, and no episodes.")
         kinds = self._kinds
         is_played = (kinds != ABSENT) & (kinds != PADDING)
         goes_on = (kinds[:-1] == STEP) & is_played[1:]
@@ -143,7 +169,9 @@ class FixedReplayBuffer:
         if suffix in self._loaded:
             return self._loaded[suffix]
         expected = segments.Layout(self._observation_shape, self._observation_dtype)
-        return self._shards[suffix].read(expected, self.replay_capacity, self._stack_size)
+        return self._shards[suffix].read(
+            expected, self.replay_capacity, self._stack_size, self._fraction
+        )
 
     def _lay_out(self, loaded: dict[int, list[Stretch]]) -> None:
         """Puts all rows in one table, with an absent row wherever time does not run on."""

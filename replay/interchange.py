@@ -22,6 +22,7 @@ EPISODE_ENDS = "episode_end_indices"  # A set of slots. Those not terminal are t
 STREAM_COUNTS = "$streams$_add_count"
 PRIORITIES = "$priorities$"  # One per slot, then the largest ever seen.
 
+MAX_COLUMN_BYTES = 100_000_000_000  # A million Atari frames are 7 GB.
 _CHUNK_BYTES = 1 << 20  # Small enough to stay in the processor's cache.
 _DEFLATE_MAX_RATIO = 1032
 _BAD_GZIP: tuple[Any, ...] = (EOFError, igzip.BadGzipFile, isal_zlib.error)
@@ -121,6 +122,9 @@ class Shard:
         if dtype.hasobject or column_major or min(shape, default=0) < 0:
             raise ValueError("it is not a row-major array of numbers")
         claimed, size = math.prod(shape) * dtype.itemsize, self.path(name).stat().st_size
+        is_column = name.startswith(column_file(""))
+        if claimed > (limit := MAX_COLUMN_BYTES if is_column else safe_pickle.MAX_BYTES):
+            raise ValueError(f"it would unpack to {claimed:,} bytes, and the limit is {limit:,}")
         if claimed > size * _DEFLATE_MAX_RATIO:
             raise ValueError(
                 f"its header claims {claimed:,} bytes, too many for a gzip of {size:,}"
@@ -144,11 +148,14 @@ class Shard:
 
 
 def write(directory: Path, iteration: int, files: dict[str, Any]) -> None:
-    """Writes every file, and only then removes those of an old iteration.
+    """Writes every file, and only then removes those of an old iteration."""
+    write_shard(Shard(directory, iteration), files)
+    for name in {*files, EPISODE_ENDS, STREAM_COUNTS, PRIORITIES}:
+        Shard(directory, iteration - CHECKPOINT_DURATION).path(name).unlink(missing_ok=True)
 
-    An optional file whose value is None is left out.
-    """
-    shard = Shard(directory, iteration)
+
+def write_shard(shard: Shard, files: dict[str, Any]) -> None:
+    """An optional file whose value is None is left out."""
     absent = {name for name in (EPISODE_ENDS, STREAM_COUNTS, PRIORITIES) if files.get(name) is None}
     with contextlib.ExitStack() as renames:  # No file takes its name before all are written.
         for name in files.keys() - absent:
@@ -157,16 +164,12 @@ def write(directory: Path, iteration: int, files: dict[str, Any]) -> None:
                 _write_value(file, files[name])
     for name in absent:
         shard.path(name).unlink(missing_ok=True)
-    for name in files.keys() | absent:
-        Shard(directory, iteration - CHECKPOINT_DURATION).path(name).unlink(missing_ok=True)
 
 
 def _write_value(file: igzip.IGzipFile, value: Any) -> None:
     if isinstance(value, CompressedFrames):
-        header = {"descr": value.dtype.str, "fortran_order": False, "shape": value.shape}
-        np.lib.format.write_array_header_1_0(file, header)
-        for start in range(0, len(value), 1024):
-            file.write(value[start : start + 1024].tobytes())
+        pieces = (value[start : start + 1024] for start in range(0, len(value), 1024))
+        storage.write_npy(file, value.shape, value.dtype, pieces)
     elif isinstance(value, np.ndarray):
         np.save(file, np.asarray(value, order="C"), allow_pickle=False)
     else:

@@ -5,6 +5,7 @@ known to hold become inert stand-ins, so their libraries need not be installed.
 """
 
 import collections
+import io
 import pickle
 import re
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import IO, Any
 import numpy as np
 
 from replay.errors import DamagedFileError, UserError
+
+MAX_BYTES = 500_000_000  # The largest of Dopamine's checkpoints has about 130 MB.
 
 
 class ForbiddenPickleError(DamagedFileError, pickle.UnpicklingError):
@@ -79,7 +82,9 @@ _ALLOWED: dict[str, Any] = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """The one in Python. The one in C allocates gigabytes for one damaged index."""
+
     def __init__(self, file: IO[bytes], path: Path) -> None:
         super().__init__(file, encoding="latin1")  # Python 2 kept array bytes in strings.
         self._path = path
@@ -98,7 +103,9 @@ class _Unpickler(pickle.Unpickler):
 def load(file: IO[bytes], path: Path) -> Any:
     """Unpickles `file`. `path` is for error messages."""
     try:
-        return _Unpickler(file, path).load()
+        if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+            raise DamagedFileError(f"{path} holds more than {MAX_BYTES:,} bytes, the limit.")
+        return _Unpickler(io.BytesIO(data), path).load()
     except UserError:
         raise
     except Exception as error:  # A broken pickle can raise nearly anything.

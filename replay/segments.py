@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from replay import frames, storage
-from replay.errors import SettingError
+from replay.errors import DamagedFileError, SettingError
 
 FILE_NAME = "segment.{}.safetensors"
 
@@ -26,6 +27,9 @@ class Stretch:
     def stop(self) -> int:
         return self.start + len(self)
 
+    def first(self, count: int) -> "Stretch":
+        return Stretch(self.start, {name: c[:count] for name, c in self.columns.items()})
+
     def since(self, row: int) -> "Stretch":
         skip = min(max(row - self.start, 0), len(self))
         return Stretch(self.start + skip, {name: c[skip:] for name, c in self.columns.items()})
@@ -35,6 +39,11 @@ class Layout(NamedTuple):
     observation_shape: tuple[int, ...]
     observation_dtype: np.dtype
     game: str | None = None
+
+    def dtype_for(self, wanted: npt.DTypeLike) -> np.dtype:
+        """The type to read as. Dopamine keeps vectors in float64, and a network takes any float."""
+        both_float = self.observation_dtype.kind == np.dtype(wanted).kind == "f"
+        return self.observation_dtype if both_float else np.dtype(wanted)
 
     def require(self, expected: "Layout", source: Path) -> None:
         """Axes of length 1 do not count: Dopamine keeps a vector as a column."""
@@ -48,6 +57,13 @@ class Layout(NamedTuple):
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
+
+
+class Summary(NamedTuple):
+    """Of a shard of any kind."""
+
+    rows: int
+    checksum: str
 
 
 class Segment(NamedTuple):
@@ -79,6 +95,13 @@ def write(path: Path, segment: Segment) -> str:
 
 def read(path: Path, expected_checksum: str | None = None) -> Segment:
     tree = storage.load_tree(path, expected_checksum)
+    try:
+        return _from_tree(tree)
+    except (LookupError, TypeError, ValueError) as error:
+        raise DamagedFileError(f"{path} is not a segment of a replay ({error}).") from None
+
+
+def _from_tree(tree: storage.Tree) -> Segment:
     columns = {"observation": frames.unpack(tree["frames"]), **tree["columns"]}
     ends = np.cumsum(tree["lengths"])
     stretches = [

@@ -1,14 +1,18 @@
-"""The two kinds of file that a fixed replay is read from: our segments and Dopamine's shards."""
+"""The kinds of file that a fixed replay is read from: our segments and Dopamine's shards."""
 
+import contextlib
+import hashlib
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from replay import frames, interchange, segments, storage, transitions
-from replay.errors import DamagedFileError, MissingFileError
+from replay import frames, interchange, segments, stacked_shard, storage, transitions
+from replay.errors import DamagedFileError, MissingFileError, UserError
 from replay.rings import Rings
-from replay.segments import Layout, Stretch
+from replay.segments import Layout, Stretch, Summary
+from replay.stacked_shard import StackedShard
 
 _COLUMN_FILES = {name: interchange.column_file(name) for name in transitions.BUILT_IN_COLUMNS}
 _SHARD_FILES = (*_COLUMN_FILES.values(), "add_count")
@@ -24,11 +28,17 @@ class OwnShard:
     def layout(self) -> Layout:
         return segments.read(self.path).layout
 
-    def read(self, expected: Layout, max_rows: int, stack_size: int) -> list[Stretch]:
+    def read(
+        self, expected: Layout, max_rows: int, stack_size: int, fraction: float
+    ) -> list[Stretch]:
         """One stretch for each environment."""
         segment = segments.read(self.path)
         segment.layout.require(expected, self.path)
-        return segment.stretches
+        return [stretch.first(math.ceil(fraction * len(stretch))) for stretch in segment.stretches]
+
+    def summary(self) -> Summary:
+        header = storage.read_header(self.path)
+        return Summary(sum(header["values"]["lengths"]), header["checksum"])
 
 
 class DopamineShard:
@@ -41,7 +51,9 @@ class DopamineShard:
         shape, dtype = self._files.header(_COLUMN_FILES["observation"])
         return Layout(shape[1:], dtype)
 
-    def read(self, expected: Layout, max_rows: int, stack_size: int) -> list[Stretch]:
+    def read(
+        self, expected: Layout, max_rows: int, stack_size: int, fraction: float
+    ) -> list[Stretch]:
         """The written rows among the first `max_rows`, as stretches in write order."""
         layout, files = self.layout(), self._files
         layout.require(expected, self.path)
@@ -53,6 +65,9 @@ class DopamineShard:
         counts = files.stream_counts()
         rings = Rings(len(counts), lengths.pop()[0] // len(counts))
         rings.counts[:] = counts
+        written = int(np.minimum(counts, rings.size).sum())
+        if fraction < 1:
+            max_rows = min(max_rows, math.ceil(fraction * written))
 
         spans = [span for stream in range(len(rings)) for span in _spans(rings, stream, max_rows)]
         if not spans:
@@ -76,6 +91,19 @@ class DopamineShard:
             )
             stretches.append(Stretch(start, rows))
         return stretches
+
+    def summary(self) -> Summary:
+        """A gzip ends with a checksum of its contents, so the rest need not be read."""
+        digest = hashlib.sha256()
+        for name in (*_SHARD_FILES, interchange.EPISODE_ENDS):
+            if (path := self._files.path(name)).exists():
+                with path.open("rb") as file:
+                    file.seek(max(path.stat().st_size - 8, 0))
+                    digest.update(name.encode() + file.read())
+        rows = 0
+        with contextlib.suppress(UserError):  # `read` will name the fault.
+            rows = self._files.header(_COLUMN_FILES["action"]).shape[0]
+        return Summary(rows, digest.hexdigest())
 
     def _count_padding(
         self, column: frames.CompressedFrames, first_rows: np.ndarray, stack_size: int
@@ -105,22 +133,27 @@ def _spans(rings: Rings, stream: int, max_rows: int) -> list[tuple[int, np.ndarr
     return [(oldest + int(run[0]), slots[run]) for run in runs if len(run)]
 
 
-def list_shards(directory: Path) -> dict[int, OwnShard | DopamineShard]:
+Shard = OwnShard | DopamineShard | StackedShard
+
+
+def list_shards(directory: Path) -> Mapping[int, Shard]:
     """By suffix, in order. A Dopamine shard is listed if any of its files is there."""
     if own := storage.numbered_files(directory, segments.FILE_NAME):
         return {suffix: OwnShard(path) for suffix, path in own.items()}
+    if stacked := stacked_shard.list_shards(directory):
+        return stacked
     templates = (interchange.Shard(directory, "{}").path(name).name for name in _SHARD_FILES)
     suffixes = {n for template in templates for n in storage.numbered_files(directory, template)}
     return {suffix: DopamineShard(directory, suffix) for suffix in sorted(suffixes)}
 
 
-def find_shards(directory: Path) -> dict[int, OwnShard | DopamineShard]:
+def find_shards(directory: Path) -> Mapping[int, Shard]:
     """As `list_shards`, but there must be some."""
     if not directory.is_dir():
         raise MissingFileError(f"There is no replay directory {directory}.")
     if not (shards := list_shards(directory)):
         raise MissingFileError(
-            f"{directory} holds no replay: no {segments.FILE_NAME.format('N')} "
-            "and no $store$_observation_ckpt.N.gz."
+            f"{directory} holds no replay: no {segments.FILE_NAME.format('N')}, "
+            "no $store$_observation_ckpt.N.gz and no N/replay/checkpoint.msgpack."
         )
     return shards

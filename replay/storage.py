@@ -5,11 +5,12 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import numpy.typing as npt
 import safetensors
 import safetensors.numpy
 
@@ -54,6 +55,16 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def write_npy(
+    file: Any, shape: tuple[int, ...], dtype: npt.DTypeLike, pieces: Iterable[np.ndarray]
+) -> None:
+    """Writes an array a few rows at a time, so that it is never in memory whole."""
+    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    for piece in pieces:
+        file.write(piece.tobytes())
+
+
 def remove_partial_files(directory: Path) -> None:
     """Removes what a process killed inside `atomic_write` left behind."""
     for path in directory.glob(".*.partial"):
@@ -91,15 +102,9 @@ def save_tree(path: Path, tree: Tree) -> str:
 
 def load_tree(path: Path, expected_checksum: str | None = None) -> Tree:
     """Reads what `save_tree` wrote, having verified all of it."""
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            header = json.loads(file.metadata()[_HEADER_KEY])
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    with _opened(path) as (file, header):
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         checksum = header.pop("checksum")
-    except FileNotFoundError:
-        raise MissingFileError(f"{path} is missing.") from None
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DamagedFileError(f"{path} is damaged: {error}.") from None
     if checksum != _checksum(header, arrays):
         raise DamagedFileError(f"{path} is damaged: its contents do not match its checksum.")
     if expected_checksum not in (None, checksum):
@@ -114,6 +119,23 @@ def load_tree(path: Path, expected_checksum: str | None = None) -> Tree:
             node = node[branch]
         node[leaf] = array
     return tree
+
+
+def read_header(path: Path) -> Tree:
+    """A saved tree's "checksum", and as "values" all of it but the arrays. Nothing is verified."""
+    with _opened(path) as (_, header):
+        return {"checksum": header["checksum"], "values": header["values"]}
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, Tree]]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            yield file, json.loads(file.metadata()[_HEADER_KEY])
+    except FileNotFoundError:
+        raise MissingFileError(f"{path} is missing.") from None
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedFileError(f"{path} is damaged: {error}.") from None
 
 
 def _take_arrays(tree: Mapping[str, Any], prefix: str, arrays: dict[str, np.ndarray]) -> Tree:

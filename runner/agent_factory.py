@@ -2,47 +2,36 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import gin
 from gymnasium import spaces
 
-import agents
 from agents import gin_state
 from agents.base_agent import BaseAgent
 from agents.settings import configurable
 from replay import storage
-from replay.errors import MissingFileError, SettingError, suggestion
+from replay.errors import MissingFileError, SettingError
 from replay.storage import PathLike, Tree
-from runner import checkpoints, console, gin_files
+from runner import checkpoints, console, gin_files, gin_statements, user_code
+from runner.agent_names import agent_class
 from runner.envs.factory import EnvFactory
 from runner.run_directory import RunDirectory
 
-AGENTS: dict[str, type[BaseAgent]] = {
-    "dqn": agents.DQNAgent,
-    "rainbow": agents.RainbowAgent,
-    "quantile": agents.QuantileAgent,
-    "implicit_quantile": agents.ImplicitQuantileAgent,
-    "munchausen_iqn": agents.MunchausenIQNAgent,
-    "pqn": agents.PQNAgent,
-    "ppo": agents.PPOAgent,
-}
-_NOT_FOR_ACTING = ("environment_fn", ".epsilon_fn", ".optimizer")
-
-
-def agent_class(name: str | None) -> type[BaseAgent]:
-    if name not in AGENTS:
-        raise SettingError(
-            f"create_agent.agent_name is {name!r}, and must be {' or '.join(map(repr, AGENTS))}."
-            + (suggestion(name, AGENTS) if name else " A preset such as dqn.gin binds it.")
-        )
-    return AGENTS[name]
+_NOT_FOR_ACTING = (
+    "environment_fn",
+    ".epsilon_fn",
+    ".optimizer",
+    ".loss_fn",
+    ".auxiliary_losses",
+    ".interventions",
+    ".diagnostics",
+)
 
 
 @configurable(fixed=("environment", "num_envs", "seed"))
 def create_agent(
-    environment: Any, agent_name: str | None = None, *, num_envs: int | None = None, seed: int = 0
+    environment: Any, agent_name: Any = None, *, num_envs: int | None = None, seed: int = 0
 ) -> BaseAgent:
     """The configured agent, for the spaces of one environment or of a vector of them."""
     return agent_class(agent_name)(
@@ -75,18 +64,27 @@ class SavedSpaces:
 
 @contextlib.contextmanager
 def configured_as(
-    run: RunDirectory, more_files: Iterable[PathLike] = (), more_bindings: Iterable[str] = ()
+    run: RunDirectory,
+    more_files: Iterable[PathLike] = (),
+    more_bindings: Iterable[str] = (),
+    *,
+    trust_code: bool = False,
 ) -> Iterator[None]:
-    """Binds the run's settings for a while, and then the caller's again."""
+    """Binds the run's settings for a while, and then the caller's again.
+
+    A run may be a stranger's, so no module is taken from inside it unless `trust_code`.
+    """
     if not run.config.is_file():
         raise MissingFileError(f"{run.config} is missing. Resuming the run writes it again.")
-    more_files = [gin_files.find(name) for name in more_files]
-    # A run may be a stranger's, so no module is taken from inside it.
-    folders = [Path(folder).resolve() for folder in run.description()["imports"].values() if folder]
-    folders = [folder for folder in folders if not folder.is_relative_to(run.root.resolve())]
-    folders += [path.parent for path in more_files]
+    more_files = [gin_statements.find(name) for name in more_files]
+    folders = user_code.folders_for_reading(run) + [path.parent for path in more_files]
     with gin_state.Snapshot().in_force():
-        gin_files.load([run.config, *more_files], more_bindings, module_folders=folders)
+        gin_files.load(
+            [run.config, *more_files],
+            more_bindings,
+            module_folders=[run.modules, *folders] if trust_code else folders,
+            untrusted=None if trust_code else run.root,
+        )
         yield
 
 
@@ -108,14 +106,17 @@ def build_agent(run: RunDirectory, seed: int | None = None) -> BaseAgent:
     return create_agent(SavedSpaces(**run.description()["spaces"]), seed=seed)
 
 
-def load_agent(run_dir: PathLike, iteration: int | str = "latest") -> BaseAgent:
+def load_agent(
+    run_dir: PathLike, iteration: int | str = "latest", *, trust_code: bool = False
+) -> BaseAgent:
     """A run's agent in `eval_mode`, with the weights of an iteration, "latest", "best" or "init".
 
-    It reads neither the replay nor the optimizer's state, and leaves gin as it was.
+    It reads neither the replay nor the optimizer's state, and leaves gin as it was. With
+    `trust_code` it may import the run's copies of the modules that it was trained with.
     """
     run = RunDirectory.existing(run_dir)
     weights = read_weights(run, iteration)
-    with configured_as(run):
+    with configured_as(run, trust_code=trust_code):
         agent = build_agent(run)
     agent.learner.load_weights(weights["params"])
     agent.eval_mode = True

@@ -69,3 +69,7 @@ class Checkpoints:
 def read_newest(directory: RunDirectory) -> Tree | None:
     """The newest whole save, for a reader that will not train."""
     return Checkpoints(directory).load_newest(lambda _: None)
+
+
+def has_save(directory: RunDirectory) -> bool:
+    return bool(storage.numbered_files(directory.checkpoints, _STATE_FILE))

@@ -1,6 +1,7 @@
 """What the commands share: flags of their own, help, and errors without a traceback."""
 
 import importlib
+import re
 import sys
 import textwrap
 import warnings
@@ -12,11 +13,17 @@ from absl import flags
 from replay.errors import SettingError, UserError, suggestion
 from runner import console
 
-COMMANDS = ("train", "evaluate", "coherence")
+COMMANDS = ("train", "evaluate", "coherence", "sweep", "report", "export")
 
 
 class Flags(flags.FlagValues):
-    """One command's flags. absl's global set would clash when two commands are imported."""
+    """One command's flags. absl's global set would clash when two commands are imported.
+
+    A flag is read as an attribute, so none may have the name of a method.
+    """
+
+    def texts(self, name: str, description: str) -> None:
+        flags.DEFINE_multi_string(name, [], f"{description} Repeat it for more.", self)
 
     def text(self, name: str, description: str, default: str | None = None) -> None:
         flags.DEFINE_string(name, default, description, self)
@@ -29,10 +36,12 @@ class Flags(flags.FlagValues):
     def switch(self, name: str, description: str) -> None:
         flags.DEFINE_bool(name, False, description, self)
 
+    def code(self) -> None:
+        self.switch("trust_code", "Import the run's own copies of the modules that it needs.")
+
     def gin(self) -> None:
-        flags.DEFINE_multi_string("gin_files", [], "A gin file. Repeat it for more.", self)
-        example = "A binding, such as Runner.num_envs=8. Repeat it for more."
-        flags.DEFINE_multi_string("gin_bindings", [], example, self)
+        self.texts("gin_files", "A gin file.")
+        self.texts("gin_bindings", "A binding, such as Runner.num_envs=8.")
 
 
 def gin_inputs(options: flags.FlagValues) -> tuple[list[Path], list[str]]:
@@ -45,6 +54,15 @@ def unquote(text: str) -> str:
     return text[1:-1] if is_quoted else text
 
 
+def file_name(text: str) -> str:
+    """With nothing that a file system or a shell gives a meaning to."""
+    return re.sub(r"[^\w+.-]|^[.-]", "_", text)
+
+
+def config_name(gin_files: Sequence[Path]) -> str:
+    return file_name("+".join(file.stem for file in gin_files) or "bindings")
+
+
 def path(text: str) -> Path:
     return Path(unquote(text)).expanduser()
 
@@ -52,10 +70,15 @@ def path(text: str) -> Path:
 def run(
     usage: str | None,
     values: flags.FlagValues,
-    command: Callable[[flags.FlagValues], None],
+    command: Callable[..., None],
     arguments: Sequence[str] | None,
+    *,
+    takes_paths: bool = False,
 ) -> int:
-    """Parses `arguments` (by default the process's), runs the command and returns its status."""
+    """Parses `arguments` (by default the process's), runs the command and returns its status.
+
+    `command` is given the flags and, if it `takes_paths`, each other argument.
+    """
     arguments = sys.argv[1:] if arguments is None else arguments
     if {"-h", "--help"} & set(arguments):
         print(_help(usage or "", values))
@@ -63,8 +86,7 @@ def run(
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: console.warn(str(message))
-            _parse(values, arguments)
-            command(values)
+            command(values, *map(path, _parse(values, arguments, takes_paths)))
     except UserError as error:
         console.say(f"Error: {error.message}")
         return 1
@@ -73,7 +95,7 @@ def run(
     return 0
 
 
-def _parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+def _parse(values: flags.FlagValues, arguments: Sequence[str], takes_paths: bool) -> list[str]:
     try:
         _, *leftovers = values(["levodopa", *arguments])
     except flags.UnrecognizedFlagError as error:
@@ -81,11 +103,12 @@ def _parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         raise SettingError(f"There is no flag --{error.flagname}.{hint} See --help.") from None
     except flags.Error as error:
         raise SettingError(f"{error}. See --help.") from None
-    if leftovers:
+    if leftovers and not takes_paths:
         raise SettingError(
             f"{leftovers[0]!r} belongs to no flag. Write --flag=value, once for each value, "
             "and put quotes around a value with spaces."
         )
+    return leftovers
 
 
 def _help(usage: str, values: flags.FlagValues) -> str:

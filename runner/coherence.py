@@ -38,13 +38,12 @@ def _flags() -> flags.FlagValues:
     flags.DEFINE_float("gamma", 0.99, "The discount of --residual_td.", 0, 1, values)
     values.count("num_buffers", "How many shards to draw the states from.", default=20)
     values.count("replay_capacity", "How many rows of each Dopamine shard to read.", default=50_000)
-    values.text(
-        "agent_name", "For a Dopamine run whose weights do not tell: jax_dqn or jax_rainbow."
-    )
+    values.text("agent_name", "For a Dopamine run whose weights do not tell, such as jax_quantile.")
     values.text("game", "For a Dopamine run: the game that it played.")
     values.gin()
     values.switch("debug_mode", "Use random states, and no replay.")
     values.count("seed", "Decides which states are drawn.", default=0, least=0)
+    values.code()
     return values
 
 
@@ -78,7 +77,9 @@ def _analyse_all(options: flags.FlagValues) -> None:
 
 def _analyse(run: Path, options: flags.FlagValues) -> None:
     console.say(f"Analysing {run}")
-    hints = subjects.Hints(options.agent_name, options.game, *cli.gin_inputs(options), options.seed)
+    hints = subjects.Hints(
+        options.agent_name, options.game, *cli.gin_inputs(options), options.seed, options.trust_code
+    )
     subject = subjects.open_run(run, hints)
 
     choice = StateChoice(

@@ -12,11 +12,25 @@ import rich.table
 
 _SECONDS_BETWEEN_LINES = 30.0
 _SECONDS_BETWEEN_BARS = 0.25
+_said: list[set[str]] = []
 
 
 def say(message: str) -> None:
     """Status goes to stderr, which leaves stdout to results."""
-    print(message, file=sys.stderr, flush=True)
+    if not any(message in said for said in _said):
+        print(message, file=sys.stderr, flush=True)
+    for said in _said:
+        said.add(message)
+
+
+@contextlib.contextmanager
+def once_each() -> Iterator[None]:
+    """Inside, no message is repeated."""
+    _said.append(set())
+    try:
+        yield
+    finally:
+        _said.pop()
 
 
 def warn(message: str) -> None:

@@ -37,6 +37,7 @@ def _flags() -> flags.FlagValues:
     values.text("video", "An .mp4 or .gif file for the first episode.")
     values.text("record", "An .npz file for every step, with its return and the agent's estimate.")
     values.switch("json", "Print the result as JSON.")
+    values.code()
     return values
 
 
@@ -51,7 +52,7 @@ def _evaluate(options: flags.FlagValues) -> None:
     run = RunDirectory.existing(cli.path(options.checkpoint_dir))
     weights = agent_factory.read_weights(run, options.iteration)
 
-    with agent_factory.configured_as(run):
+    with agent_factory.configured_as(run, trust_code=options.trust_code):
         agent = agent_factory.build_agent(run, options.seed)
         agent.learner.load_weights(weights["params"])
         agent_factory.require_saved(run, lambda name: name.endswith("environment_fn"))

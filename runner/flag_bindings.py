@@ -4,7 +4,9 @@ from typing import Any
 
 import gin
 
+from agents import gin_state
 from runner import agent_factory
+from runner.agent_names import agent_class
 from runner.envs import atari_lib, emulators, gym_lib
 from runner.run_experiment import Runner
 
@@ -13,6 +15,8 @@ _DEBUG_LIMITS = {
     "Runner.num_eval_envs": 8,
     "Runner.evaluation_episodes": 1,
     "ReplayBuffer.batch_size": 128,
+    "ReDo.period": 100,
+    "Resets.period": 100,
 }
 
 
@@ -27,6 +31,10 @@ def bind_game(game: str) -> None:
             gin.bind_parameter("create_gym_environment.version", None)
     else:  # A user's own function may wrap an Atari game. If not, the binding is reported.
         gin.bind_parameter("create_atari_environment.game_name", game)
+
+
+def bind_seed(seed: int) -> None:
+    gin.bind_parameter("Runner.seed", seed)
 
 
 def bound_game() -> str:
@@ -44,16 +52,25 @@ def bound_game() -> str:
 def debug_bindings() -> list[str]:
     """A run of seconds that still warms up, learns, copies the target, evaluates and saves."""
     name = gin.get_bindings(agent_factory.create_agent).get("agent_name")
-    agent = agent_factory.agent_class(name)
+    agent = agent_class(name)
     bindings = [
         "Runner.num_iterations = 2",
         "Runner.training_steps = 200",
         "Runner.evaluation_steps = 100",
         "Runner.max_steps_per_episode = 100",
-        *(f"{agent.__name__}.{setting} = {value}" for setting, value in agent.debug_settings),
+        *(
+            f"{_owner(agent, setting)}.{setting} = {value}"
+            for setting, value in agent.debug_settings
+        ),
     ]
     for setting, most in _DEBUG_LIMITS.items():
         owner, parameter = setting.split(".")
         if isinstance(value := gin.get_bindings(owner).get(parameter), int) and value > most:
             bindings.append(f"{setting} = {most}")
     return bindings
+
+
+def _owner(agent: type, setting: str) -> str:
+    """A user's subclass that declares no settings of its own takes its parent's bindings."""
+    names = filter(None, map(gin_state.name_of, agent.__mro__))
+    return next(n for n in names if setting in gin_state.defaults(gin_state.matches(n)[0]))

@@ -80,21 +80,24 @@ class MetricsWriter(contextlib.AbstractContextManager["MetricsWriter"]):
 
 def _line(row: Tree) -> str:
     # JSON has no NaN, which the loss of a diverged run is.
-    return (
-        json.dumps(
-            {
-                n: None if isinstance(v, float) and not math.isfinite(v) else v
-                for n, v in row.items()
-            }
-        )
-        + "\n"
-    )
+    lost = [n for n, value in row.items() if isinstance(value, float) and not math.isfinite(value)]
+    return json.dumps(row | dict.fromkeys(lost)) + "\n"
 
 
 def read(path: Path) -> list[Tree]:
     """The rows of a metrics.jsonl, less a last line that is still being written."""
     *lines, _ = path.read_bytes().split(b"\n") if path.exists() else [b""]
     try:
-        return [json.loads(line) for line in lines]
-    except ValueError as error:
+        rows = [json.loads(line) for line in lines]
+        for iteration, row in enumerate(rows):
+            if row["iteration"] != iteration:
+                raise ValueError(f"line {iteration + 1} is iteration {row['iteration']}")
+            float(score(row) or 0)
+        return rows
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedFileError(f"{path} is damaged: {error}.") from None
+
+
+def score(row: Tree) -> float | None:
+    """The iteration's evaluation return, or its training return if it had no evaluation."""
+    return row["eval_average_return" if row["eval_steps_per_second"] else "train_average_return"]

@@ -1,5 +1,6 @@
 """A run's training or its evaluation: a loop, its environments, and the rule now in force."""
 
+import abc
 import dataclasses
 import time
 from collections.abc import Callable, Iterator
@@ -15,54 +16,32 @@ from runner.loop import Loop
 from runner.stop_rules import Rule
 
 
-class Phase:
-    def __init__(
-        self,
-        name: str,
-        create_env: Callable[[], ResumableEnv],
-        agent: Agent,
-        max_episode_len: int,
-        rule_type: type[Rule],
-        stopwatch: Stopwatch | None = None,
-    ) -> None:
+class Phase(abc.ABC):
+    def __init__(self, name: str, rule_type: type[Rule], stopwatch: Stopwatch) -> None:
         self.name = name  # The prefix of its metrics.
         self.rule: Rule | None = None  # None until the phase's turn comes in an iteration.
         self.seconds = 0.0
-        self._create_env = create_env
-        self._agent = agent
-        self._max_episode_len = max_episode_len
         self._rule_type = rule_type
-        self._stopwatch = stopwatch or Stopwatch()
-        self._opened: tuple[ResumableEnv, Loop] | None = None
-
-    def _open(self) -> tuple[ResumableEnv, Loop]:
-        """Environments are made on first use, since a run may never evaluate."""
-        if self._opened is None:
-            env = self._create_env()
-            self._opened = env, Loop(env, self._agent, self._max_episode_len, self._stopwatch)
-        return self._opened
-
-    def close(self) -> None:
-        if self._opened:
-            self._opened[0].close()
+        self._stopwatch = stopwatch
 
     def play(self, budget: int, seed: np.random.SeedSequence) -> Iterator[None]:
-        """Starts this iteration's turn, or goes on with it. Yields after every round.
-
-        Training is seeded once, and evaluation at the start of each turn.
-        """
+        """Starts this iteration's turn, or goes on with it. Yields after every round."""
         if self.rule is None:
             self.rule, self.seconds = self._rule_type(budget), 0.0
         if self.rule.finished:
             return
-        env, loop = self._open()
-        if not env.histories or (self.rule.evaluates and not self.rule.steps):
-            env.seed(seed)
+        rounds = self._rounds(self.rule, seed)
         started = time.perf_counter()
-        for _ in loop.run(self.rule):
+        for _ in rounds:
             self.seconds += time.perf_counter() - started
             yield
             started = time.perf_counter()  # Time spent on saves is left out.
+
+    @abc.abstractmethod
+    def _rounds(self, rule: Rule, seed: np.random.SeedSequence) -> Iterator[None]: ...
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
 
     def take_metrics(self) -> Tree:
         """Ends the turn."""
@@ -78,18 +57,58 @@ class Phase:
         }
 
     def state(self) -> Tree:
-        games = None
-        if self._opened and self._opened[1].observations is not None:
-            env, loop = self._opened
-            games = {"env": env.state(), "returns": loop.returns, "lengths": loop.lengths}
         rule = dataclasses.asdict(self.rule) if self.rule else None
-        parts = self._stopwatch.seconds
-        return {"rule": rule, "seconds": self.seconds, "parts": parts, "games": games}
+        return {"rule": rule, "seconds": self.seconds, "parts": self._stopwatch.seconds}
 
     def restore(self, state: Tree) -> None:
         self.rule = self._rule_type(**state["rule"]) if state["rule"] else None
         self.seconds = state["seconds"]
         self._stopwatch.seconds.update(state.get("parts", {}))
+
+
+class PlayedPhase(Phase):
+    def __init__(
+        self,
+        name: str,
+        create_env: Callable[[], ResumableEnv],
+        agent: Agent,
+        max_episode_len: int,
+        rule_type: type[Rule],
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
+        super().__init__(name, rule_type, stopwatch or Stopwatch())
+        self._create_env = create_env
+        self._agent = agent
+        self._max_episode_len = max_episode_len
+        self._opened: tuple[ResumableEnv, Loop] | None = None
+
+    def _open(self) -> tuple[ResumableEnv, Loop]:
+        """Environments are made on first use, since a run may never evaluate."""
+        if self._opened is None:
+            env = self._create_env()
+            self._opened = env, Loop(env, self._agent, self._max_episode_len, self._stopwatch)
+        return self._opened
+
+    def close(self) -> None:
+        if self._opened:
+            self._opened[0].close()
+
+    def _rounds(self, rule: Rule, seed: np.random.SeedSequence) -> Iterator[None]:
+        """Training is seeded once, and evaluation at the start of each turn."""
+        env, loop = self._open()
+        if not env.histories or (rule.evaluates and not rule.steps):
+            env.seed(seed)
+        return loop.run(rule)
+
+    def state(self) -> Tree:
+        games = None
+        if self._opened and self._opened[1].observations is not None:
+            env, loop = self._opened
+            games = {"env": env.state(), "returns": loop.returns, "lengths": loop.lengths}
+        return super().state() | {"games": games}
+
+    def restore(self, state: Tree) -> None:
+        super().restore(state)
         if (games := state["games"]) is None:
             return
         (env, loop), done = self._open(), 0.0

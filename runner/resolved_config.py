@@ -82,7 +82,8 @@ class _Resolver:
         if (scope, name) in self._seen or name in (gin_state.MACRO, gin_state.CONSTANT):
             return
         self._seen.add((scope, name))
-        defaults = gin_state.defaults(name)
+        # Written out, a subclass's defaults would override what is bound to its parent.
+        defaults = {} if gin_state.inherits_bindings(name) else gin_state.defaults(name)
         values = {
             key: value for key, value in defaults.items() if value is not inspect.Parameter.empty
         }
@@ -103,8 +104,9 @@ class _Resolver:
     def override(self, setting: str, value: Any) -> None:
         text, known = self.text(value), self.values.get(setting, "")
         # Gin wraps a scoped reference in a new function, which has no name to find it by.
-        is_scoped = text.startswith("<") and known.startswith("@") and "/" in known
-        if _meaning(text) != _meaning(known) and not is_scoped:
+        # Nor has what a reference with brackets made.
+        is_gins = text.startswith("<") and "@" in known and ("/" in known or "()" in known)
+        if _meaning(text) != _meaning(known) and not is_gins:
             self.values[setting] = text
             self.at_default.discard(setting)
 

@@ -57,7 +57,13 @@ class Needs:
 
 
 def estimate(
-    agent: BaseAgent, envs: EnvFactory, *, num_envs: int, weight_files: int, kept_steps: int
+    agent: BaseAgent,
+    envs: EnvFactory,
+    *,
+    offline_rows: int | None,
+    num_envs: int,
+    weight_files: int,
+    kept_steps: int,
 ) -> Needs:
     """Refuses a replay that will not fit, now and not hours into the run."""
     capacity = agent.replay_size.replay_capacity
@@ -75,6 +81,14 @@ def estimate(
             f"Without its replay the run needs about {console.size(fixed)} of memory, and there "
             f"is {console.size(limit)}. Lower ReplayBuffer.batch_size or Runner.num_envs."
         )
+    if offline_rows is not None:
+        memory = fixed + offline_rows * step_bytes
+        if memory > limit:
+            raise SettingError(
+                f"{offline_rows:,} rows of offline data need about {console.size(memory)}, and "
+                f"there is {console.size(limit)}. Lower OfflineData.num_buffers or .fraction."
+            )
+        return Needs(memory, 3 * learner + weight_files * weights)
     memory = fixed + capacity * step_bytes
     if memory > limit:
         fits = max(int((0.8 * limit - fixed) / step_bytes), 0)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
+import numpy as np
 
 from replay import storage
 from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError
@@ -14,15 +15,20 @@ from replay.storage import PathLike, Tree
 from runner.resolved_config import ResolvedConfig
 
 # These cannot alter the iterations already run, so they may differ on resuming.
-_CHANGEABLE = (
+CHANGEABLE = (
     "gpu_options.deterministic",
+    "Runner.diagnostics",
+    "Runner.diagnostic_states",
     "Runner.num_iterations",
+    "Runner.replay_dir",  # It may move. Its contents are compared instead.
     "Runner.successful_score",
     "Runner.save_every_seconds",
     "Runner.keep_replay",
     "Runner.keep_weights_every",
     "Runner.skip_damaged_replay",
+    "Runner.wandb_project",
 )
+_LOCK_FILE = ".lock"
 _DESCRIBED = {"protocol", "spaces", "imports", "settings"}
 _WEIGHTS_FILE = "weights.{}.safetensors"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -39,13 +45,20 @@ class RunDirectory:
         self.logs = self.root / "logs"
         self.checkpoints = self.root / "checkpoints"
         self.replay = self.root / "replay"
+        self.modules = self.root / "modules"
+
+    @classmethod
+    def around(cls, path: PathLike) -> "RunDirectory":
+        """`path`, or the folder above it if it is a run's checkpoints folder."""
+        directory = cls(path)
+        if directory.root.resolve().name == "checkpoints" and not directory.run_json.exists():
+            is_named = directory.root.name == "checkpoints"
+            return cls((directory.root if is_named else directory.root.resolve()).parent)
+        return directory
 
     @classmethod
     def existing(cls, path: PathLike) -> "RunDirectory":
-        """The run at `path`, which may also be its checkpoints folder."""
-        directory = cls(path)
-        if directory.root.name == "checkpoints" and not directory.run_json.exists():
-            directory = cls(directory.root.parent)
+        directory = cls.around(path)
         if not directory.root.is_dir():
             raise MissingFileError(f"There is no directory {path}.")
         if not directory.run_json.exists():
@@ -53,6 +66,17 @@ class RunDirectory:
             hint = f" Runs inside it: {', '.join(inside[:5])}." if inside else ""
             raise MissingFileError(f"{path} is not a run: it has no run.json.{hint}")
         return directory
+
+    def is_in_use(self) -> bool:
+        if not (lock := self.root / _LOCK_FILE).exists():
+            return False
+        try:
+            with filelock.FileLock(lock, blocking=False):
+                return False
+        except filelock.Timeout:
+            return True
+        except PermissionError:  # Someone else's run.
+            return False
 
     def weights(self, iteration: int | str) -> Path:
         """`iteration` is a number, "init" or "best"."""
@@ -67,7 +91,9 @@ class RunDirectory:
             storage.require_known_format(self.run_json, description["format_version"])
             if missing := _DESCRIBED - description.keys():
                 raise ValueError(f"it lacks {', '.join(sorted(missing))}")
-        except (ValueError, KeyError, TypeError) as error:
+            if not _is_well_formed(description):
+                raise ValueError("an entry is not of the kind that a run writes")
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise DamagedFileError(f"{self.run_json} is damaged: {error}.") from None
         return description
 
@@ -92,7 +118,7 @@ class RunDirectory:
         lines = [
             f"  {name}: was {then}, is now {now}"
             for name, (then, now) in changes.items()
-            if name not in _CHANGEABLE
+            if name not in CHANGEABLE
         ]
         if lines:
             raise SettingError(
@@ -106,6 +132,28 @@ class RunDirectory:
         whole |= {"imports": config.imports, "settings": config.values}
         storage.write_text(self.run_json, json.dumps(whole, indent=2) + "\n")
         storage.write_text(self.config, config.text())
+
+
+def _is_well_formed(description: Tree) -> bool:
+    match description:
+        case {
+            "protocol": {"game": str()},
+            "spaces": {
+                "num_actions": int(num_actions),
+                "observation_shape": list(shape),
+                "observation_dtype": str(dtype),
+                **others,
+            },
+            "imports": dict(imports),
+            "settings": dict(settings),
+        } if not others:
+            return (
+                all(type(size) is int and size > 0 for size in (num_actions, *shape))
+                and dtype in np.sctypeDict
+                and all(isinstance(folder, str | None) for folder in imports.values())
+                and all("." in name and isinstance(text, str) for name, text in settings.items())
+            )
+    return False
 
 
 @contextlib.contextmanager
@@ -130,12 +178,13 @@ def _is_within(name: str | None, path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def writing_to(folder: Path, lock_name: str = ".lock") -> Iterator[None]:
+def writing_to(folder: Path, lock_name: str = _LOCK_FILE) -> Iterator[None]:
     """Keeps other processes out of `folder`, and explains a failure to write there."""
     with explaining_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            lock = filelock.FileLock(folder / lock_name, blocking=False).acquire()
+            # A sweep that looks whether the run is going holds the lock for an instant.
+            lock = filelock.FileLock(folder / lock_name, timeout=1).acquire()
         except filelock.Timeout:
             raise UserError(
                 f"Another process is working in {folder}. Stop it, or choose another directory."

@@ -5,20 +5,34 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
-from agents import gin_state
+from agents import gin_state, intervener
 from agents.base_agent import BaseAgent
 from agents.settings import configurable
+from replay.errors import SettingError
 from replay.storage import PathLike, Tree
-from runner import console, gin_files, resolved_config, resources
+from runner import (
+    console,
+    diagnostics,
+    gin_files,
+    offline,
+    resolved_config,
+    resources,
+    user_code,
+    wandb_sink,
+    warm_start,
+)
 from runner.agent_factory import create_agent, load_agent, require_same_spaces
+from runner.agent_names import AGENTS
+from runner.checkpoints import has_save
 from runner.envs.emulators import find_game
 from runner.envs.factory import EnvFactory
 from runner.plan import Plan, Schedule
 from runner.run_directory import RunDirectory, writing_to
-from runner.session import Session
+from runner.session import Parts, Session
 from runner.signals import StopSignals
 
 __all__ = ["Runner", "create_agent", "create_runner", "load_agent", "load_gin_configs"]
@@ -53,6 +67,13 @@ class Runner(Plan):
             self._eval_envs = EnvFactory(self.create_eval_environment_fn)
         self.agent = self._create_agent()
         require_same_spaces(self.agent, self._eval_envs)
+        is_stock = type(self.agent) in AGENTS.values()
+        if self.agent.loss_fn or self.agent.auxiliary_losses or not is_stock:
+            diagnostics.require_new_names(self.agent.check_loss(), "The loss")
+        self._interventions = intervener.prepare(self.interventions)
+        self._offline_data = self._open_offline_data()
+        if self.wandb_project:
+            wandb_sink.library()
 
         settings = {f"Runner.{f.name}": getattr(self, f.name) for f in dataclasses.fields(Plan)}
         settings["create_runner.schedule"] = settings.pop("Runner.schedule")
@@ -63,10 +84,13 @@ class Runner(Plan):
                 self._config.values[name] = repr(game or self._envs.name)
         for name in self._config.without_effect:
             console.warn(f"{name} has no effect: nothing in this run reads it.")
+        if gin_state.ignored:
+            console.say(f"These of Dopamine's have no effect here: {', '.join(gin_state.ignored)}.")
 
         self._needs = resources.estimate(
             self.agent,
             self._envs,
+            offline_rows=self._offline_data.rows_in_memory if self._offline_data else None,
             num_envs=self.num_envs + (self.num_eval_envs or self.num_envs),
             weight_files=self.num_iterations // self.keep_weights_every + 2,
             kept_steps=self.keep_replay * self.num_iterations * self.training_steps,
@@ -85,12 +109,16 @@ class Runner(Plan):
                 directory.describe(description, self._config)
                 if self.agent.training_steps:  # Its directory was deleted, to start again.
                     self.agent = self._create_agent()
+                    self._offline_data = self._open_offline_data()
             console.say(
                 f"{type(self.agent).__name__} on {self._envs.name}, seed {self.seed}, "
                 f"on {description['device']}, in {directory.root}"
             )
-            session = Session(self, directory, self.agent, self._envs, self._eval_envs)
-            with contextlib.closing(session):
+            user_code.keep_copies(directory, self._config.imports)
+            parts = Parts(
+                self.agent, self._envs, self._eval_envs, self._interventions, self._offline_data
+            )
+            with contextlib.closing(Session(self, directory, parts)) as session:
                 session.resume_or_start()
                 directory.describe(directory.description(), self._config)
                 session.run(signals)
@@ -110,7 +138,21 @@ class Runner(Plan):
         )
 
     def _create_agent(self) -> BaseAgent:
-        return create_agent(self._envs, num_envs=self.num_envs, seed=self.seed)
+        agent = create_agent(self._envs, num_envs=self.num_envs, seed=self.seed)
+        if self.init_from is None and self.init_iteration != "latest":
+            raise SettingError("Runner.init_iteration needs --init_from, to say of which run.")
+        # A run that has been saved no longer needs the one that it started from.
+        if self.init_from is not None and not has_save(self._directory):
+            warm_start.load(agent, Path(self.init_from), self.init_iteration, self._envs.name)
+        if self.freeze_torso:
+            warm_start.freeze_torso(agent)
+        return agent
+
+    def _open_offline_data(self) -> offline.OfflineData | None:
+        if self.replay_dir is None:
+            offline.require_online()
+            return None
+        return offline.OfflineData(self.agent, Path(self.replay_dir), self._envs.name)
 
     def _description(self) -> Tree:
         return {

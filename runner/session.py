@@ -1,22 +1,27 @@
 """One process's share of a run: it resumes, plays iterations, and saves."""
 
+import contextlib
 import json
 import math
 import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from agents import seeds
 from agents.base_agent import BaseAgent
+from agents.intervener import Intervener
+from agents.protocols import Intervention
 from replay import storage
 from replay.archive import ReplayArchive
 from replay.errors import DamagedFileError
 from replay.storage import Tree
-from runner import console, resources
+from runner import console, diagnostics, metrics, offline, resources, wandb_sink
 from runner.checkpoints import Checkpoints
 from runner.envs.factory import EnvFactory
-from runner.metrics import MetricsWriter
-from runner.phase import Phase
+from runner.offline import OfflineData, OfflinePhase
+from runner.phase import Phase, PlayedPhase
 from runner.plan import Plan
 from runner.run_directory import RunDirectory
 from runner.run_status import RunStatus, summary
@@ -24,15 +29,17 @@ from runner.signals import StopSignals
 from runner.stop_rules import EpisodeCount, EpisodesPastSteps, ExactTrainingSteps, TrainingSteps
 
 
+class Parts(NamedTuple):
+    agent: BaseAgent
+    envs: EnvFactory
+    eval_envs: EnvFactory
+    interventions: Sequence[Intervention]
+    offline_data: OfflineData | None
+
+
 class Session:
-    def __init__(
-        self,
-        plan: Plan,
-        directory: RunDirectory,
-        agent: BaseAgent,
-        envs: EnvFactory,
-        eval_envs: EnvFactory,
-    ) -> None:
+    def __init__(self, plan: Plan, directory: RunDirectory, parts: Parts) -> None:
+        agent, envs, eval_envs, interventions, offline_data = parts
         self._plan = plan
         self._directory = directory
         self._agent = agent
@@ -42,21 +49,27 @@ class Session:
         self._machine = resources.describe_machine()
 
         cap = plan.max_steps_per_episode
-        self._training = Phase(
-            "train",
-            lambda: envs.vector(plan.num_envs),
-            agent,
-            cap,
-            TrainingSteps if plan.finish_episodes else ExactTrainingSteps,
-            agent.stopwatch,
+        self._training: Phase = (
+            OfflinePhase(offline_data)
+            if offline_data
+            else PlayedPhase(
+                "train",
+                lambda: envs.vector(plan.num_envs),
+                agent,
+                cap,
+                TrainingSteps if plan.finish_episodes else ExactTrainingSteps,
+                agent.stopwatch,
+            )
         )
-        self._evaluation = Phase(
+        self._evaluation = PlayedPhase(
             "eval",
             lambda: eval_envs.vector(plan.num_eval_envs or plan.num_envs),
             agent,
             cap,
             EpisodeCount if plan.evaluation_episodes else EpisodesPastSteps,
         )
+        self._intervener = Intervener(agent, interventions)
+        self._dataset = offline_data.checksums if offline_data else None
         self._rows: list[Tree] = []  # The metrics of each finished iteration.
         self._origin = self._saved_at = time.monotonic()
 
@@ -80,7 +93,10 @@ class Session:
             self._save()
             return
 
+        offline.require_same_dataset(state.get("dataset"), self._dataset, self._plan.replay_dir)
         self._rows = json.loads(state["rows"].tobytes())
+        if "interventions" in state:
+            self._intervener.load_state(state["interventions"])
         if len(self._rows) < self._plan.num_iterations and not self.has_succeeded:
             console.say(
                 f"Resuming in iteration {len(self._rows)}, at step {self._agent.training_steps:,}."
@@ -93,24 +109,25 @@ class Session:
         self._origin = self._saved_at - state["elapsed_seconds"]
 
     def _load_newest(self) -> Tree | None:
-        def adopt(state: Tree) -> None:
-            self._agent.load_state(state["agent"], self._archive)
+        def adopt(state: Tree, skip_damage: bool = False) -> None:
+            self._agent.load_state(state["agent"], self._archive, skip_damage=skip_damage)
 
         try:
             return self._checkpoints.load_newest(adopt)
         except DamagedFileError:
             if not self._plan.skip_damaged_replay:
                 raise
-        self._archive.skips_damage = True
-        return self._checkpoints.load_newest(adopt)
+        return self._checkpoints.load_newest(lambda state: adopt(state, skip_damage=True))
 
     def run(self, signals: StopSignals) -> None:
         plan, training, evaluation = self._plan, self._training, self._evaluation
         status = RunStatus(plan, self._rows, training, evaluation)
-        with (
-            MetricsWriter(self._directory, self._rows) as metrics,
-            console.progress(status) as tick,
-        ):
+        with contextlib.ExitStack() as stack:
+            sinks = [stack.enter_context(metrics.MetricsWriter(self._directory, self._rows)).append]
+            if plan.wandb_project:
+                sink = wandb_sink.opened(plan.wandb_project, self._directory, self._rows)
+                sinks.append(stack.enter_context(sink))
+            tick = stack.enter_context(console.progress(status))
             signals.defer()
             for iteration in range(len(self._rows), plan.num_iterations):
                 if self.has_succeeded:
@@ -119,15 +136,20 @@ class Session:
                     for _ in phase.play(budget, seed):
                         self._between_rounds(signals)
                         tick()
-                metrics.append(self._finish(iteration))
-                console.say(summary(self._rows[-1]))
+                row = self._finish(iteration)
+                for send in sinks:
+                    send(row)
+                console.say(summary(row))
 
     def _turns(self, iteration: int) -> list[tuple[Phase, int, np.random.SeedSequence]]:
         plan, budget = self._plan, self._plan.training_steps
         if plan.num_envs > 1:  # Rounds overshoot a budget. Make up for it, so that no drift builds.
             budget = (iteration + 1) * budget - (self._rows[-1]["agent_steps"] if self._rows else 0)
+        seed = seeds.derive(plan.seed, seeds.Stream.TRAINING_ENVS)
+        if self._dataset:
+            seed = seeds.derive(plan.seed, seeds.Stream.OFFLINE_DATA, iteration)
         return [
-            (self._training, budget, seeds.derive(plan.seed, seeds.Stream.TRAINING_ENVS)),
+            (self._training, budget, seed),
             (
                 self._evaluation,
                 plan.evaluation_budget,
@@ -136,6 +158,7 @@ class Session:
         ]
 
     def _between_rounds(self, signals: StopSignals) -> None:
+        self._intervener.catch_up()
         self._archive.keep_up_with(self._agent.replay)
         if signals.received:
             self._save()
@@ -161,6 +184,9 @@ class Session:
             **agent.take_metrics(),
             **{f"{part}_seconds": spent for part, spent in agent.stopwatch.take().items()},
         }
+        row |= self._intervener.metrics()
+        plan = self._plan
+        row |= diagnostics.measure(agent, plan.diagnostics, plan.diagnostic_states, iteration, row)
         if row["loss"] is not None and not math.isfinite(row["loss"]):
             console.warn(
                 f"The loss is {row['loss']} in iteration {iteration}: training has diverged."
@@ -178,9 +204,7 @@ class Session:
         return row
 
     def _score(self, row: Tree) -> float:
-        score = row[
-            "eval_average_return" if self._plan.evaluation_budget else "train_average_return"
-        ]
+        score = metrics.score(row)
         return -math.inf if score is None else score
 
     def _save_weights(self, name: int | str) -> None:
@@ -198,6 +222,8 @@ class Session:
             "rows": np.frombuffer(json.dumps(self._rows).encode(), np.uint8),
             "elapsed_seconds": time.monotonic() - self._origin,
             "machine": self._machine,
+            "interventions": self._intervener.state(),
+            "dataset": self._dataset,
         }
         self._checkpoints.commit(state, self._archive)
         self._saved_at = time.monotonic()

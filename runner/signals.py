@@ -5,12 +5,16 @@ import threading
 from types import FrameType
 from typing import Any, NoReturn
 
-_NAMES = ("SIGTERM", "SIGUSR1", "SIGINT")
-_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+
+def _named(*names: str) -> list[signal.Signals]:
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
 
 
 class StopSignals:
-    """Until `defer` is called there is nothing to save, and a signal stops the process at once."""
+    """Until `defer` is called there is nothing to save, and a signal stops the process at once.
+
+    A handler for SIGUSR2 is left in place, since submitit requeues a job from its own.
+    """
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
@@ -19,7 +23,9 @@ class StopSignals:
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():  # No other may set handlers.
-            self._previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+            unclaimed = [n for n in _named("SIGUSR2") if signal.getsignal(n) == signal.SIG_DFL]
+            for number in _named("SIGTERM", "SIGUSR1", "SIGINT") + unclaimed:
+                self._previous[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -5,7 +5,6 @@ Example:
 """
 
 import datetime
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +23,10 @@ def _flags() -> flags.FlagValues:
     values.text("base_dir", "The run's directory. Default: runs/<config>/<game>/seed_<n>.")
     values.text("game", "An Atari game, or with a CartPole preset any Gymnasium id.")
     values.count("seed", "Decides all that is random in the run. Default: 0.", least=0)
+    values.text("replay_dir", "Train offline on a run's kept replay, or on Dopamine shards.")
+    values.text("init_from", "Start from the weights of this run, ours or Dopamine's.")
+    values.text("init_iteration", "With --init_from: latest, best or a number. Default: latest.")
+    values.switch("freeze_torso", "Train only the output layers.")
     values.switch("debug", "Go through every phase in seconds, in a new directory.")
     values.switch("dry_run", "Print the settings, memory and disk, and write nothing.")
     return values
@@ -39,7 +42,13 @@ def _train(options: flags.FlagValues) -> None:
     if options.game is not None:
         flag_bindings.bind_game(cli.unquote(options.game))
     if options.seed is not None:
-        gin.bind_parameter("Runner.seed", options.seed)
+        flag_bindings.bind_seed(options.seed)
+    for name in ("replay_dir", "init_from"):
+        if (given := options[name].value) is not None:
+            gin.bind_parameter(f"Runner.{name}", str(cli.path(given).resolve()))
+    for name in ("init_iteration", "freeze_torso"):
+        if options[name].present:
+            gin.bind_parameter(f"Runner.{name}", options[name].value)
 
     base_dir = (
         cli.path(options.base_dir) if options.base_dir else _default_dir(files, options.debug)
@@ -59,11 +68,11 @@ def _default_dir(files: list[Path], debug: bool) -> Path:
     is_runs_own = [file.name for file in files] == ["config.gin"] and not debug
     if is_runs_own and files[0].with_name("run.json").exists():
         return files[0].parent  # A run's own config resumes that run.
-    config = "+".join(file.stem for file in files) or "bindings"
-    parts = [config, flag_bindings.bound_game(), f"seed_{flag_bindings.runner_setting('seed')}"]
+    seed = flag_bindings.runner_setting("seed")
+    parts = [cli.config_name(files), flag_bindings.bound_game(), f"seed_{seed}"]
     if debug:
         parts = ["debug", *parts[:2], f"{parts[2]}_{datetime.datetime.now():%Y%m%d_%H%M%S}"]
-    return Path("runs", *(re.sub(r"[^\w+.-]|^\.", "_", part) for part in parts))
+    return Path("runs", *map(cli.file_name, parts))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,5 +1,9 @@
 import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import gin
 import jax
@@ -12,15 +16,24 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 @pytest.fixture(scope="session", autouse=True)
 def compile_once(tmp_path_factory):
-    """Many tests build the same small agent. Processes that they start still compile afresh."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    """Many tests build the same small agent, as do the processes that they start."""
+    settings = {
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    with mock.patch.dict(
+        os.environ, {name.upper(): str(value) for name, value in settings.items()}
+    ):
+        yield
 
 
 @pytest.fixture(autouse=True)
 def clean_gin_and_directory(tmp_path, monkeypatch):
     gin.clear_config()
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
 
 
 @pytest.fixture
@@ -37,3 +50,21 @@ def dopamine_python():
     if not (python := os.environ.get("DOPAMINE_PYTHON")):
         pytest.skip("set DOPAMINE_PYTHON to an interpreter that has dopamine-rl 4.1.2")
     return python
+
+
+@pytest.fixture(scope="session")
+def wheel_contents(tmp_path_factory):
+    """Built from a copy, so that the checkout gets no build folder."""
+    folder = tmp_path_factory.mktemp("wheel")
+    left_out = shutil.ignore_patterns(".*", "runs", "build", "tests", "*.egg-info", "__pycache__")
+    source = shutil.copytree(Path(__file__).parents[1], folder / "source", ignore=left_out)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, f"--target={folder / 'site'}", source], check=True)
+    return folder / "site"
+
+
+@pytest.fixture
+def installed(wheel_contents, monkeypatch):
+    """Processes that the test starts import the wheel, and the dependencies that are here."""
+    monkeypatch.setenv("PYTHONPATH", str(wheel_contents))
+    return wheel_contents

@@ -1,15 +1,19 @@
 """Running the commands, and reading what they leave."""
 
+import contextlib
 import json
-import os
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 
 from runner import train
+from runner.session import Session
 
 ROOT = Path(__file__).resolve().parents[1]
 TIMINGS = ("elapsed_seconds", "train_steps_per_second", "eval_steps_per_second")
@@ -47,7 +51,6 @@ def start(command, flags, **options):
     """A command in a process of its own."""
     return subprocess.Popen(
         [sys.executable, "-m", f"runner.{command}", *flags],
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
         stderr=subprocess.PIPE,
         text=True,
         **options,
@@ -102,3 +105,17 @@ def assert_batches_equal(batch, other):
     assert batch._fields == other._fields
     for name, ours, theirs in zip(batch._fields, batch, other, strict=True):
         np.testing.assert_array_equal(ours, theirs, err_msg=name)
+
+
+@contextlib.contextmanager
+def stop_at(step):
+    """The run inside gets SIGTERM once it has taken so many training steps."""
+    between_rounds = Session._between_rounds
+
+    def signalling(session, signals):
+        if session._agent.training_steps >= step:
+            signal.raise_signal(signal.SIGTERM)
+        between_rounds(session, signals)
+
+    with mock.patch.object(Session, "_between_rounds", signalling), pytest.raises(SystemExit):
+        yield

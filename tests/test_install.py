@@ -6,13 +6,24 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, metrics
+from tests.helpers import (
+    ROOT,
+    assert_same_outcome,
+    finish,
+    metrics,
+    start,
+    training_flags,
+    wait_until,
+)
+from tests.runner.test_extensions import EXAMPLES
+from tests.runner.test_kill import saved_steps
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.parametrize("version", ["3.11", "3.12"])
-def test_the_last_commit_installs_and_trains(version, source):
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13"])
+def test_the_last_commit_installs_and_trains(version, source, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
     python = shutil.which(f"python{version}")
     if not python or subprocess.run([python, "-m", "venv", "venv"]).returncode:
         pytest.skip(f"there is no python{version}")
@@ -28,3 +39,24 @@ def test_the_last_commit_installs_and_trains(version, source):
     assert metrics(run)[-1]["updates"] > 0
     subprocess.run(["venv/bin/levodopa", "coherence", f"--checkpoint_dir={run}"], check=True)
     assert list(run.glob("coherence/*/diagnostics.png"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_is_killed_resumed_evaluated_and_analysed(name, installed):
+    for path in (ROOT / "examples").glob(f"{name}.*"):
+        shutil.copy(path, ".")
+    bindings = ["Runner.num_iterations = 2", "Runner.evaluation_steps = 100"]
+    assert finish(start("train", training_flags(f"{name}.gin", "unbroken", bindings)))[0] == 0
+
+    flags = training_flags(f"{name}.gin", "killed", bindings)
+    process = start("train", [*flags, "--gin_bindings=Runner.save_every_seconds = 0.05"])
+    assert wait_until(lambda: saved_steps("killed") > 700, process)
+    process.kill()
+    finish(process)
+    status, errors = finish(start("train", flags))
+    assert (status, "Resuming" in errors) == (0, True)
+    assert_same_outcome("killed", "unbroken")
+    for command in ("evaluate", "coherence"):
+        assert finish(start(command, ["--checkpoint_dir=killed"]))[0] == 0
+    assert list(Path("killed").glob("coherence/*/diagnostics.png"))

@@ -1,9 +1,15 @@
 """Measures of a feature matrix [n, d], whose rows are states. See docs/analysis.md."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import numpy.typing as npt
 
+from agents.interventions import dormant_units
+
 RANK_THRESHOLD = 1e-5
+DORMANCY_THRESHOLDS = (0.0, 0.1)
 
 
 class Spectrum:
@@ -100,9 +106,17 @@ def dormant_ratio(activations: npt.ArrayLike, tau: float = 0.0) -> float:
 
     `activations` is [..., units], so a channel is one unit (Sokar et al. 2023).
     """
-    sizes = np.abs(np.asarray(activations, np.float64))
-    scores = sizes.reshape(-1, sizes.shape[-1]).mean(axis=0)
-    return float(np.mean(scores <= tau * scores.mean()))
+    return float(np.mean(dormant_units(np.asarray(activations), tau)))
+
+
+def dormancy(activations: Mapping[str, Any]) -> dict[str, float]:
+    """The dormant ratios of each layer, and of all hidden units together."""
+    ratios = {}
+    for tau in DORMANCY_THRESHOLDS if activations else ():
+        by_layer = {layer: dormant_units(values, tau) for layer, values in activations.items()}
+        ratios[f"dormant_ratio_{tau:g}"] = float(np.concatenate(list(by_layer.values())).mean())
+        ratios |= {f"dormant_ratio_{tau:g}_{n}": float(d.mean()) for n, d in by_layer.items()}
+    return ratios
 
 
 def co_adaptation(features: npt.ArrayLike, next_features: npt.ArrayLike) -> float:

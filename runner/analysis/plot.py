@@ -16,6 +16,7 @@ from matplotlib.ticker import MaxNLocator
 from replay import storage
 from replay.storage import Tree
 from runner.analysis.measures import RANK_THRESHOLD
+from runner.plot_style import COLOURS, STYLE
 
 
 class Panel(NamedTuple):
@@ -50,32 +51,15 @@ _PANELS = [
     Panel(r"Co-adaptation, $\phi(s)\cdot\phi(s')$", {"co_adaptation": ""}, logarithmic=True),
     Panel("Policy change", {"policy_change": ""}),
 ]
-# Okabe and Ito's colours, which colour-blind readers can tell apart; and markers, for print.
-_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00"]
-_MARKERS = "os^Dv"
+_MARKERS = "os^Dv"  # For print.
 _MOST_MARKERS = 25
 _MOST_SPECTRA = 12
-_STYLE = {
-    "font.size": 8.5,
-    "axes.titlesize": 9.5,
-    "axes.titlelocation": "left",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.color": "0.92",
-    "legend.frameon": False,
-    "legend.fontsize": 7.5,
-    "legend.handlelength": 1.5,
-    "legend.columnspacing": 1.0,
-    "lines.linewidth": 1.3,
-    "lines.markersize": 3,
-}
 
 
 def save(
     path: Path, title: str, table: list[Tree], returns: list[Tree], spectra: dict[int, np.ndarray]
 ) -> None:
-    with matplotlib.style.context(["default", _STYLE]):
+    with matplotlib.style.context(["default", STYLE]):
         figure = Figure(figsize=(9, 6.8), layout="constrained")
         first, *middle, last = figure.subplots(3, 3).flat
         _draw(first, _RETURNS, returns)
@@ -95,7 +79,7 @@ def _draw(axes: Axes, panel: Panel, rows: list[Tree]) -> None:
 
     iterations = column("iteration")
     drawn = {name: values for name in panel.series if np.isfinite(values := column(name)).any()}
-    for (name, values), colour, marker in zip(drawn.items(), _COLOURS, _MARKERS, strict=False):
+    for (name, values), colour, marker in zip(drawn.items(), COLOURS, _MARKERS, strict=False):
         every = math.ceil(len(rows) / _MOST_MARKERS)
         axes.plot(
             iterations,
@@ -108,7 +92,7 @@ def _draw(axes: Axes, panel: Panel, rows: list[Tree]) -> None:
     if panel.trap and (flagged := column(panel.trap[0]) == 1).any():
         half = np.diff(iterations).min() / 2 if len(rows) > 1 else 0.5
         bands = [(iteration - half, 2 * half) for iteration in iterations[flagged]]
-        style: Tree = {"color": _COLOURS[1], "alpha": 0.12, "linewidth": 0, "antialiased": False}
+        style: Tree = {"color": COLOURS[1], "alpha": 0.12, "linewidth": 0, "antialiased": False}
         axes.broken_barh(
             bands, (0, 1), transform=axes.get_xaxis_transform(), label=panel.trap[1], **style
         )

@@ -14,7 +14,6 @@ from replay.storage import Tree
 from runner.analysis import measures
 from runner.analysis.states import States
 
-DORMANCY_THRESHOLDS = (0.0, 0.1)
 _CHUNK_STATES = 64
 _NEARLY_ONE = 0.999
 
@@ -57,7 +56,7 @@ class Probe:
                 features, next_features, ~goes_on, self._residual_gamma
             )
         spectrum = measures.Spectrum(matrix)
-        values = spectrum.measures() | _dormancy(activity)
+        values = spectrum.measures() | measures.dormancy(activity)
         values["co_adaptation"] = (
             measures.co_adaptation(features[goes_on], next_features[goes_on])
             if goes_on.any()
@@ -99,16 +98,3 @@ def _traps(spectrum: measures.Spectrum, features: np.ndarray) -> dict[str, int]:
         "one_state_dominates": int(not collapsed and spectrum.norms.max() > _NEARLY_ONE),
         "collapsed": int(collapsed),
     }
-
-
-def _dormancy(activity: dict[str, np.ndarray]) -> dict[str, float]:
-    """Of each layer, and of all hidden units together."""
-    ratios = {}
-    for tau in DORMANCY_THRESHOLDS if activity else ():
-        by_layer = {layer: measures.dormant_ratio(sums, tau) for layer, sums in activity.items()}
-        widths = [sums.shape[-1] for sums in activity.values()]
-        ratios[f"dormant_ratio_{tau:g}"] = float(
-            np.average(list(by_layer.values()), weights=widths)
-        )
-        ratios |= {f"dormant_ratio_{tau:g}_{layer}": ratio for layer, ratio in by_layer.items()}
-    return ratios

@@ -17,11 +17,6 @@ def choose(path: Path, game: str | None, run_number: str) -> ReplayChoice:
     for folder in (path, path / "replay", path / _DATASET_FOLDER, path / "checkpoints"):
         if shards.list_shards(folder):
             return ReplayChoice(folder, _game_of(folder), newest_only=folder.name == "checkpoints")
-    if any(path.glob("**/replay/checkpoint.msgpack")):
-        raise SettingError(
-            f"{path} has its replay in the msgpack format of Dopamine 4.1, which cannot be read. "
-            "Pass --replay_dir with gzipped shards or a Levodopa run of the game, or --states."
-        )
 
     runs = sorted([*path.glob(f"*/{_DATASET_FOLDER}"), *path.glob(f"*/*/{_DATASET_FOLDER}")])
     if not runs:

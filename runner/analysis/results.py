@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -99,19 +99,18 @@ class Results:
     def write_rows(
         self, name: str, shape: tuple[int, ...], dtype: type, rows: Iterable[np.ndarray | None]
     ) -> None:
-        """Writes an array a row at a time, so that it is never in memory whole. None is NaN."""
+        """A row that is None becomes NaN."""
+        pieces = (np.full(shape[1:], np.nan if row is None else row, dtype) for row in rows)
         with storage.atomic_write(self.path(name)) as file:
-            header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
-            np.lib.format.write_array_header_1_0(file, header)
-            for row in rows:
-                file.write(np.full(shape[1:], np.nan if row is None else row, dtype).data)
+            storage.write_npy(file, shape, dtype, pieces)
 
 
 def saved_states_files(
-    run: Path, sizes: Iterable[int], source: Tree, *, residual: bool
+    run: Path, sizes: Container[int], source: Tree, *, residual: bool
 ) -> Iterator[Path]:
     """The states that earlier calls drew from `source`, this mode's before the other's."""
-    for size in sizes:
+    present = storage.numbered_files(run / "coherence", "batch_size_{}")
+    for size in (size for size in reversed(present) if size in sizes):
         for mode in (residual, not residual):
             results = Results(run, size, residual=mode)
             for folder in (results.folder, *sorted(results.folder.glob("*earlier_*"))):

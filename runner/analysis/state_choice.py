@@ -44,7 +44,7 @@ class StateChoice:
         if self.file:
             return self._sized(self._load(self.file, subject))
         # A live run's replay moves on, so the states of an earlier call are taken up again.
-        sizes = [self.count] if self.count else range(DEFAULT_COUNT, 0, -1)
+        sizes = [self.count] if self.count else range(DEFAULT_COUNT + 1)
         for path in saved_states_files(run, sizes, self.source(subject), residual=residual):
             try:
                 return self._sized(self._load(path, subject))
@@ -61,7 +61,9 @@ class StateChoice:
 
     def _sample(self, subject: Subject) -> States:
         run_number = self.run_number or subject.root.resolve().name.rsplit("_", 1)[-1]
-        choice = replay_folder.choose(self.replay_dir or subject.root, subject.game, run_number)
+        choice = replay_folder.choose(
+            self.replay_dir or subject.dataset or subject.root, subject.game, run_number
+        )
         if self.run_number not in (None, choice.folder.resolve().parent.name):
             console.warn(
                 "--run_number has no effect: --replay_dir is not a dataset of several runs."

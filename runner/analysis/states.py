@@ -5,20 +5,29 @@ import hashlib
 import zipfile
 import zlib
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
 from agents.base_agent import BaseAgent
 from replay import shards, storage
-from replay.errors import DamagedFileError, MissingFileError, SettingError
+from replay.errors import (
+    DamagedFileError,
+    MissingFileError,
+    SettingError,
+    UserError,
+    first_that_opens,
+)
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from runner.analysis.subjects import first_that_opens
+from runner import console
 from runner.envs.emulators import same_game
 
 RANDOM = "random"
+MAX_BYTES = 16_000_000_000  # About 280,000 Atari transitions.
 
 _ARRAYS = ("state", "action", "reward", "next_state", "terminal")
-_BAD_FILE = (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
+_BAD_ZIP = (EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
+_BAD_FILE = (*_BAD_ZIP, ValueError, KeyError, TypeError, MemoryError, SyntaxError, TokenError)
 _CHUNK_STATES = 256
 
 
@@ -51,7 +60,7 @@ class States:
         try:
             with np.load(path) as file:
                 return file.zip.testzip() is None and str(file["digest"]) == self.digest()
-        except (OSError, *_BAD_FILE):
+        except _BAD_FILE:
             return False
 
     def require_fit(self, agent: BaseAgent, game: str | None, source: Path) -> None:
@@ -61,8 +70,8 @@ class States:
                 f"and the agent takes {agent.state_shape}."
             )
         if self.game != RANDOM:
-            _require_game(self.game, game, source)
-        _require_actions(self.action, agent, source)
+            require_game(self.game, game, source)
+        require_action(self.action.max(), agent, source)
 
 
 def load(path: Path) -> States:
@@ -70,6 +79,8 @@ def load(path: Path) -> States:
         raise MissingFileError(f"There is no file {path}. --states takes an analysis's states.npz.")
     try:
         with np.load(path) as file:
+            if sum(member.file_size for member in file.zip.infolist()) > MAX_BYTES:
+                raise UserError(f"{path} unpacks to more than {MAX_BYTES:,} bytes, the limit.")
             states = States(
                 **{name: file[name] for name in _ARRAYS}, game=str(file.get("game", ""))
             )
@@ -116,9 +127,7 @@ def sample(
     def open_by(suffix: int) -> tuple[FixedReplayBuffer, str | None]:
         """The replay and its game, going by one shard's layout."""
         layout = found[suffix].layout()
-        _require_game(layout.game or choice.game, game, choice.folder)
-        # Dopamine keeps vectors in float64, and the networks take any float.
-        both_float = layout.observation_dtype.kind == np.dtype(agent.observation_dtype).kind == "f"
+        require_game(layout.game or choice.game, game, choice.folder)
         replay = FixedReplayBuffer(
             choice.folder,
             suffix if choice.newest_only else None,
@@ -126,13 +135,14 @@ def sample(
             agent.state_shape[-1],
             replay_capacity,
             count,
-            observation_dtype=layout.observation_dtype if both_float else agent.observation_dtype,
+            observation_dtype=layout.dtype_for(agent.observation_dtype),
             seed=seed,
             num_buffers=num_buffers,
         )
         return replay, layout.game or choice.game
 
-    replay, its_game = first_that_opens(open_by, list(reversed(found)), warn=choice.newest_only)
+    warn = console.warn if choice.newest_only else None
+    replay, its_game = first_that_opens(open_by, sorted(found, reverse=True), warn)
     # Frequent saves make segments that are far smaller than a dataset's shards.
     is_own = any(isinstance(shard, shards.OwnShard) for shard in found.values())
     while is_own and replay.count_transitions() < count and num_buffers < len(found):
@@ -153,18 +163,18 @@ def sample(
             if name not in columns:
                 columns[name] = np.empty((count, *values.shape[1:]), values.dtype)
             columns[name][rows] = values
-    _require_actions(columns["action"], agent, choice.folder)
+    require_action(columns["action"].max(), agent, choice.folder)
     return States(**columns, game=its_game or game or "")
 
 
-def _require_game(found: str | None, expected: str | None, source: Path) -> None:
+def require_game(found: str | None, expected: str | None, source: Path) -> None:
     if found and expected and not same_game(found, expected):
         raise SettingError(f"{source} holds {found}, and the agent played {expected}.")
 
 
-def _require_actions(actions: np.ndarray, agent: BaseAgent, source: Path) -> None:
-    if actions.max() >= agent.num_actions:
+def require_action(action: int, agent: BaseAgent, source: Path) -> None:
+    if action >= agent.num_actions:
         raise SettingError(
-            f"{source} holds action {actions.max()}, and the agent has only "
+            f"{source} holds action {action}, and the agent has only "
             f"{agent.num_actions} actions. Is it another game's?"
         )

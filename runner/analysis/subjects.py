@@ -4,13 +4,19 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+
+import gin
 
 from agents import gin_state
 from agents.base_agent import BaseAgent
 from agents.networks import Network
 from replay import storage
-from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError
+from replay.errors import (
+    MissingFileError,
+    SettingError,
+    UserError,
+    first_that_opens,
+)
 from replay.storage import Tree
 from runner import agent_factory, console, gin_files, metrics, resolved_config
 from runner.compat import checkpoints as dopamine_checkpoints
@@ -21,8 +27,6 @@ from runner.run_directory import RunDirectory
 
 BEFORE_TRAINING = -1
 
-_K = TypeVar("_K")
-_V = TypeVar("_V")
 # Beside a network's own settings, only these change what the analysis finds.
 _SHAPING = ("network", "stack_size", "num_atoms", "vmin", "vmax", "input_bounds")
 _SIZES = ("output_shape", "num_layers", "hidden_units", "input_bounds")
@@ -37,6 +41,7 @@ class Hints:
     gin_files: Sequence[Path]
     gin_bindings: Sequence[str]
     seed: int
+    trust_code: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Subject:
     checkpoints: dict[int, Path | None]  # None is a fresh initialisation, which has no file.
     read_weights: Callable[[Path], Tree]
     returns: list[Tree]  # Rows like those of metrics.jsonl.
+    dataset: Path | None = None  # What an offline run was trained on.
 
     def describe_network(self) -> Tree:
         """Its settings can change the features of the same weights, as input bounds do."""
@@ -57,21 +63,6 @@ class Subject:
             names = [n for n in names if n in _SIZES or getattr(network, n) != getattr(default, n)]
         fields = {name: resolved_config.as_text(getattr(network, name)) for name in names}
         return {"class": type(network).__name__, **fields}
-
-
-def first_that_opens(read: Callable[[_K], _V], candidates: Sequence[_K], *, warn: bool) -> _V:
-    """Passes over damaged and missing files. If all are, it raises the first one's error."""
-    failures: list[UserError] = []
-    for candidate in candidates:
-        try:
-            result = read(candidate)
-        except (DamagedFileError, MissingFileError) as error:
-            failures.append(error)
-            continue
-        for failure in failures if warn else ():
-            console.warn(f"{failure.message} An earlier one is used.")
-        return result
-    raise failures[0]
 
 
 def find_runs(path: Path) -> list[Path]:
@@ -85,7 +76,7 @@ def find_runs(path: Path) -> list[Path]:
         folder = Path(name)
         if folder.resolve() in seen:
             children.clear()
-        elif _our_run(folder) or _dopamine_folder(folder):
+        elif _our_run(folder) or dopamine_checkpoints.folder_of(folder):
             runs.append(folder)
             children.clear()
         seen.add(folder.resolve())
@@ -97,18 +88,14 @@ def find_runs(path: Path) -> list[Path]:
 def open_run(path: Path, hints: Hints) -> Subject:
     if run := _our_run(path):
         return _open_ours(run, hints)
-    folder = _dopamine_folder(path)
+    folder = dopamine_checkpoints.folder_of(path)
     assert folder, "`path` comes from find_runs."
     return _open_dopamines(folder, hints)
 
 
 def _our_run(path: Path) -> RunDirectory | None:
-    root = path.resolve().parent if path.resolve().name == "checkpoints" else path
-    return RunDirectory(root) if RunDirectory(root).run_json.exists() else None
-
-
-def _dopamine_folder(path: Path) -> Path | None:
-    return next((f for f in (path / "checkpoints", path) if dopamine_checkpoints.find(f)), None)
+    run = RunDirectory.around(path)
+    return run if run.run_json.exists() else None
 
 
 def _open_ours(run: RunDirectory, hints: Hints) -> Subject:
@@ -116,8 +103,11 @@ def _open_ours(run: RunDirectory, hints: Hints) -> Subject:
     game, own = description["protocol"]["game"], description["settings"]
     if hints.game and not emulators.same_game(hints.game, game):
         raise SettingError(f"--game is {hints.game}, and the run in {run.root} played {game}.")
-    with agent_factory.configured_as(run, hints.gin_files, hints.gin_bindings):
+    with agent_factory.configured_as(
+        run, hints.gin_files, hints.gin_bindings, trust_code=hints.trust_code
+    ):
         agent = agent_factory.build_agent(run)
+        dataset = gin.get_bindings("Runner").get("replay_dir")
         if hints.gin_files or hints.gin_bindings:
             config = resolved_config.resolve({})
             changed = config.changes_from(own) | config.without_effect
@@ -139,9 +129,11 @@ def _open_ours(run: RunDirectory, hints: Hints) -> Subject:
         checkpoints[BEFORE_TRAINING] = run.weights("init")
     if paths := [path for path in checkpoints.values() if path]:
         # Bindings that do not fit the weights must fail before anything is written.
-        agent.learner.load_weights(first_that_opens(_our_weights, paths, warn=False))
+        agent.learner.load_weights(first_that_opens(_our_weights, paths))
     returns = _returns(lambda: metrics.read(run.metrics))
-    return Subject(run.root, agent, game, checkpoints, _our_weights, returns)
+    return Subject(
+        run.root, agent, game, checkpoints, _our_weights, returns, dataset and Path(dataset)
+    )
 
 
 def _our_weights(path: Path) -> Tree:
@@ -150,7 +142,7 @@ def _our_weights(path: Path) -> Tree:
 
 def _open_dopamines(folder: Path, hints: Hints) -> Subject:
     files = dopamine_checkpoints.find(folder)
-    weights = first_that_opens(dopamine_checkpoints.read_weights, list(files.values()), warn=False)
+    weights = first_that_opens(dopamine_checkpoints.read_weights, list(files.values()))
     game, num_actions = dopamine_checkpoints.guess_game(weights), None
     with gin_state.Snapshot().in_force():
         gin_files.load(hints.gin_files, hints.gin_bindings)
@@ -176,8 +168,8 @@ def _open_dopamines(folder: Path, hints: Hints) -> Subject:
                 "pass --gin_bindings=MLPNetwork.input_bounds=None."
             )
 
-    root = folder.resolve().parent if folder.resolve().name == "checkpoints" else folder
-    returns = _returns(lambda: dopamine_logs.read_returns(root / "logs"))
+    root = RunDirectory.around(folder).root
+    returns = _returns(lambda: dopamine_logs.read(root, console.warn))
     return Subject(
         root,
         agent,

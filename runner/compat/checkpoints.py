@@ -13,10 +13,10 @@ from agents.base_agent import BaseAgent
 from replay import safe_pickle, storage
 from replay.errors import DamagedFileError, SettingError
 from replay.storage import Tree
-from runner.agent_factory import AGENTS
+from runner.agent_names import AGENTS
 from runner.envs.gym_lib import INPUT_BOUNDS
 
-AGENT_NAMES = AGENTS | {
+AGENT_NAMES: dict[str, type[BaseAgent]] = AGENTS | {
     "jax_dqn": agents.DQNAgent,
     "jax_rainbow": agents.RainbowAgent,
     "full_rainbow": agents.RainbowAgent,
@@ -29,11 +29,20 @@ _CONVOLUTIONS = {f"Conv_{index}": f"conv_{index}" for index in range(3)}
 _PARTS = {"kernel_mu": "kernel", "bias_mu": "bias"}
 _CLASSIC_ACTIONS = {"CartPole": 2, "Acrobot": 3, "MountainCar": 3}
 _MOST_ATARI_ACTIONS = 18
-_USUAL_ATOMS = {51: agents.RainbowAgent, 201: agents.RainbowAgent, 200: agents.QuantileAgent}
+_USUAL_ATOMS: dict[int, type[BaseAgent]] = {
+    51: agents.RainbowAgent,
+    201: agents.RainbowAgent,
+    200: agents.QuantileAgent,
+}
 
 
 def find(folder: Path) -> dict[int, Path]:
     return storage.numbered_files(folder, "ckpt.{}")
+
+
+def folder_of(path: Path) -> Path | None:
+    """Where the checkpoints are, if `path` is a Dopamine run or its checkpoints folder."""
+    return next((folder for folder in (path / "checkpoints", path) if find(folder)), None)
 
 
 def read_weights(path: Path) -> Tree:
@@ -106,7 +115,10 @@ def build_agent(
         options["num_atoms"] = atoms
     if "conv_0" in weights:
         options["stack_size"] = weights["conv_0"]["kernel"].shape[2]
-        extras = {"dueling": "value_head" in weights, "noisy": "bias_sigma" in weights["head"]}
+        extras: dict[str, Any] = {
+            "dueling": "value_head" in weights,
+            "noisy": "bias_sigma" in weights["head"],
+        }
         if any(extras.values()):
             options["network"] = functools.partial(agents.NatureNetwork, **extras)
         elif "embedding" in weights:

@@ -1,15 +1,20 @@
-"""Dopamine's `logs/log_N`: a pickle of the statistics of iterations 0 … N."""
+"""Dopamine's logs: `logs/log_N`, `metrics/pickle/pickle_N.pkl`, and its published curves."""
 
+import json
 import math
 import pickle
+from collections.abc import Callable, Collection
 from pathlib import Path
 
+import numpy as np
+
 from replay import safe_pickle, storage
-from replay.errors import DamagedFileError
+from replay.errors import DamagedFileError, first_that_opens
 from replay.interchange import CHECKPOINT_DURATION
 from replay.storage import Tree
 
-_LOG_FILE = "log_{}"
+MAX_ITERATIONS = 1_000_000
+_LOG_FILE, _METRICS_FILE = "log_{}", "pickle_{}.pkl"
 
 
 def write(folder: Path, rows: list[Tree]) -> None:
@@ -36,24 +41,68 @@ def _statistics(row: Tree) -> Tree:
     return statistics | {"train_average_steps_per_second": [row["train_steps_per_second"] or 0.0]}
 
 
-def read_returns(folder: Path) -> list[Tree]:
-    """The newest log's average returns, as rows like those of metrics.jsonl."""
-    logs = storage.numbered_files(folder, _LOG_FILE)
-    if not logs:
-        return []
-    path = logs[max(logs)]
+def find(run: Path) -> list[Path]:
+    """A run's logs in both formats, the newest first. Each holds every iteration up to its own."""
+    places = [(run, _LOG_FILE), (run / "logs", _LOG_FILE), (run / "metrics/pickle", _METRICS_FILE)]
+    found = [item for place in places for item in storage.numbered_files(*place).items()]
+    return [path for _, path in sorted(found, key=lambda item: -item[0])]
+
+
+def read(run: Path, warn: Callable[[str], None]) -> list[Tree]:
+    """Rows like those of metrics.jsonl, one for each iteration from 0, with "train_steps" too."""
+    paths = find(run)
+    return first_that_opens(_read, paths, warn) if paths else []
+
+
+def _read(path: Path) -> list[Tree]:
     with path.open("rb") as file:
         log = safe_pickle.load(file, path)
     try:
-        rows = [
-            {"iteration": int(name.removeprefix("iteration_"))}
-            | {
-                key: float(values[0])
-                for key, values in statistics.items()
-                if key.endswith("_average_return")
-            }
-            for name, statistics in log.items()
-        ]
-    except (AttributeError, ValueError, TypeError, IndexError):
+        rows = {int(name.removeprefix("iteration_")): _row(log[name]) for name in log}
+        return [{"iteration": number, **rows.get(number, {})} for number in _up_to_last(rows)]
+    except (AttributeError, ValueError, TypeError, LookupError, OverflowError):
         raise DamagedFileError(f"{path} is not a Dopamine log.") from None
-    return sorted(rows, key=lambda row: row["iteration"])
+
+
+def _row(statistics: Tree) -> Tree:
+    def first(*names: str) -> float | None:
+        return next((float(statistics[name][0]) for name in names if name in statistics), None)
+
+    row: Tree = {
+        "train_steps": float(sum(statistics.get("train_episode_lengths", [math.nan]))),
+        "train_steps_per_second": first("train_average_steps_per_second"),
+    }
+    for phase in ("train", "eval"):
+        average = first(f"{phase}_average_return", f"{phase.title()}/AverageReturns")
+        episodes = first(f"{phase.title()}/NumEpisodes") or statistics.get(
+            f"{phase}_episode_returns"
+        )
+        # Where no episode ended, it logs 0.
+        row[f"{phase}_average_return"] = average if average or episodes else None
+    return row
+
+
+def read_published(path: Path) -> list[tuple[str, np.ndarray]]:
+    """Each run's agent and training returns [iterations]. An agent's runs follow one another."""
+    runs: dict[str, list[dict[int, float]]] = {}
+    try:
+        for point in json.loads(path.read_bytes()):
+            agents_runs = runs.setdefault(str(point["Agent"]), [{}])
+            if (iteration := int(point["Iteration"])) in agents_runs[-1]:
+                agents_runs.append({})
+            agents_runs[-1][iteration] = point["Value"]
+        return [
+            (agent, np.array([run.get(number) for number in _up_to_last(run)], float))
+            for agent, agents_runs in runs.items()
+            for run in agents_runs
+        ]
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        raise DamagedFileError(
+            f"{path} is not a list of Iteration, Value and Agent, as Dopamine publishes."
+        ) from None
+
+
+def _up_to_last(iterations: Collection[int]) -> range:
+    if not all(0 <= number < MAX_ITERATIONS for number in iterations):
+        raise ValueError("an iteration's number is out of range")
+    return range(max(iterations, default=-1) + 1)

@@ -56,7 +56,11 @@ def create_atari_environment(
     frame_skip: PositiveCount = 4,
     frame_size: _FrameSize = FRAME_SIZE,
 ) -> AtariEnv:
-    """A game that gives uint8 (frame_size, frame_size, 1) frames and raw rewards."""
+    """A game that gives uint8 (frame_size, frame_size, 1) frames and raw rewards.
+
+    A lost life that is terminal does not restart the game, and the score covers all lives.
+    A game begins with 0 to `max_start_noops` frames of doing nothing.
+    """
     if game_name is None:
         raise NoGameError(
             "No game is named. Pass --game=Pong, or bind create_atari_environment.game_name."

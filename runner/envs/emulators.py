@@ -82,6 +82,7 @@ class Emulators:
         self.num_envs = num_envs
         self.observation_space = gymnasium.spaces.Box(0, 255, shape, np.uint8)
         self.action_space = self._ale.single_action_space
+        self.action_names = [action.name for action in self._ale.ale.get_action_set()]
         self._batch_shape = (num_envs, *shape)
         self._terminal_on_life_loss = protocol.terminal_on_life_loss
         self._lives = np.zeros(num_envs, np.int32)

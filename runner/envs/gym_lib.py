@@ -21,9 +21,12 @@ INPUT_BOUNDS: dict[str, Bounds] = {
 
 @configurable()
 def create_gym_environment(
-    environment_name: str | None = None, version: str | None = None
+    environment_name: str | None = None, version: str | None = None, *, time_limit: bool = True
 ) -> gymnasium.Env[Any, Any]:
-    """`environment_name` is an id such as CartPole-v1, or its first part beside `version`."""
+    """`environment_name` is an id such as CartPole-v1, or its first part beside `version`.
+
+    Without the id's own `time_limit`, only `Runner.max_steps_per_episode` cuts an episode.
+    """
     if environment_name is None:
         raise SettingError(
             "No environment is named. Pass --game=CartPole-v1, "
@@ -31,7 +34,7 @@ def create_gym_environment(
         )
     env_id = f"{environment_name}-{version}" if version else environment_name
     try:
-        return gymnasium.make(env_id)
+        return gymnasium.make(env_id, max_episode_steps=None if time_limit else -1)
     except gymnasium.error.UnregisteredEnv:
         hint = suggestion(env_id, gymnasium.registry)
         raise SettingError(f"Gymnasium has no environment called {env_id!r}.{hint}") from None

@@ -152,3 +152,21 @@ def test_ppo():
     entropy = -0.75 * math.log(0.75) - 0.25 * math.log(0.25)
     expected = np.array([-1.1 + 0.25 * 1.9**2, 1.5 + 0.25]) - 0.01 * entropy
     np.testing.assert_allclose(output.per_sample, expected, rtol=1e-5)
+
+
+def test_rem_takes_the_maximum_after_mixing(monkeypatch):
+    # The draw (1, 3) gives shares 1/4 and 3/4. Mixed, the next values are 2 and 3. A maximum for
+    # each head would give 5, and the heads' means would prefer action 0. The target is 2.5.
+    monkeypatch.setattr(jax.random, "uniform", lambda key, shape: jnp.array([[1.0], [3.0]]))
+    online, target = fixed([[[0.0, 0.0], [9.0, 5.0]]]), fixed([[[8.0, 0.0], [0.0, 4.0]]])
+    agent = agents.REMAgent(**VECTORS, num_heads=2)
+    output = agent.loss(online, target, batch([1], [1.0], [0.5]), KEY)
+    np.testing.assert_allclose(output.per_sample, [6 - 2.5 - 0.5])
+
+
+def test_cql_adds_its_penalty_outside_the_priorities():
+    agent = agents.QuantileAgent(**VECTORS, num_atoms=2, cql_alpha=4.0)
+    online, target = fixed([[[1.5, 3.0], [3.0, 3.5]]]), fixed([[[2.0, 2.0], [0.0, 6.0]]])
+    output = agent._whole_loss(online, target, batch([0], [1.0], [0.5]), KEY)
+    np.testing.assert_allclose(output.per_sample, [0.671875])  # As in test_quantile_regression.
+    assert output.batch_term == pytest.approx(4 * math.log(1 + math.e))  # Values 2.25 and 3.25.

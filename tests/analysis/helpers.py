@@ -39,3 +39,15 @@ def perceptron(states, layers, bounds):
     for kernel, bias in layers:
         hidden.append(np.maximum(hidden[-1] @ kernel + bias, 0))
     return hidden[1:]
+
+
+def under_their_names(params):
+    dense = [name for name in ("embedding", "dense_0", "head", "value_head") if name in params]
+    renamed = {f"Conv_{index}": params[f"conv_{index}"] for index in range(3)}
+    for index, layer in enumerate(params[name] for name in dense):
+        if "bias_sigma" in layer:
+            parts = {n if "sigma" in n else f"{n}_mu": values for n, values in layer.items()}
+            renamed[f"NoisyNetwork_{index}"] = parts
+        else:
+            renamed[f"Dense_{index}"] = layer
+    return {"params": renamed}

@@ -4,6 +4,7 @@ import pickle
 import sys
 from pathlib import Path
 
+import gin
 import jax
 import numpy as np
 import optax
@@ -12,8 +13,10 @@ from flax.core import FrozenDict
 
 from runner.analysis import plot
 from runner.compat import checkpoints, logs
+from runner.envs.atari_lib import create_atari_environment
 from runner.envs.gym_lib import INPUT_BOUNDS
-from tests.analysis.helpers import analyse, attempt, perceptron
+from runner.run_experiment import create_agent, load_gin_configs
+from tests.analysis.helpers import analyse, attempt, perceptron, under_their_names
 from tests.replay.dopamine_files import write_shard
 from tests.replay.test_interchange import MakesADirectory
 
@@ -128,6 +131,22 @@ def test_checkpoints_that_cannot_be_analysed(bundle, message, capsys):
 def test_the_real_runs(dopamine_files, name, message, iterations, capsys):
     assert attempt(dopamine_files / name) == 1
     assert message in capsys.readouterr().err
-    rows = logs.read_returns(dopamine_files / name / "logs")
+    rows = logs.read(dopamine_files / name, pytest.fail)
     assert [row["iteration"] for row in rows] == list(range(iterations))
     assert np.isfinite([row["train_average_return"] for row in rows]).all()
+
+
+@pytest.mark.parametrize(
+    ("preset", "name"),
+    [("quantile", None), ("full_rainbow", None), ("munchausen_iqn", "mimplicit_quantile")],
+)
+def test_each_atari_agent_is_rebuilt_from_its_checkpoint(preset, name):
+    load_gin_configs(f"{preset}.gin")
+    original = create_agent(create_atari_environment())
+    write_checkpoint(0, under_their_names(original.learner.weights())["params"])
+    gin.clear_config()
+    weights = checkpoints.read_weights(Path("run/checkpoints/ckpt.0"))
+    rebuilt = checkpoints.build_agent(weights, name, None, None, seed=1)
+    rebuilt.learner.load_weights(weights)
+    assert (type(rebuilt), rebuilt.output_shape) == (type(original), original.output_shape)
+    np.testing.assert_equal(rebuilt.learner.weights(), original.learner.weights())

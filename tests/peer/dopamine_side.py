@@ -5,6 +5,7 @@ Each task has the real Dopamine compute something, and leaves the result in the 
 
 import pickle
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -35,57 +36,170 @@ def pixels(folder, game, seed):
 
 
 def gradients(folder, agent):
-    """Plain gradient descent at rate 1 would round the gradient, so the optimizer keeps it."""
+    """Plain gradient descent at rate 1 would round the gradient, so the optimizer keeps it.
+
+    Its random samples are replaced by given ones, which are told apart by their number.
+    """
     import optax
     from dopamine.jax import networks
     from dopamine.jax.agents.dqn import dqn_agent
+    from dopamine.jax.agents.full_rainbow import full_rainbow_agent
+    from dopamine.jax.agents.implicit_quantile import implicit_quantile_agent
+    from dopamine.jax.agents.quantile import quantile_agent
     from dopamine.jax.agents.rainbow import rainbow_agent
 
     given = pickle.loads((folder / "given.pickle").read_bytes())
     keeper = optax.GradientTransformation(lambda _: (), lambda grads, *_, **__: (grads, grads))
     batch = [given[name] for name in ("states", "actions", "next_states", "returns", "terminals")]
     start = (given["online"], given["target"], keeper, (), *batch)
-    if agent == "dqn":
-        grads, _, loss = dqn_agent.train(networks.NatureDQNNetwork(6), *start, 0.99, "mse")
+    weights, gamma, key = given["weights"], given["discount"], jax.random.PRNGKey(0)
+    support = jax.numpy.linspace(-10, 10, 51)
+
+    def sampler(kind, real):
+        def sample(key, shape, *others, **options):
+            if (values := given[kind].get(np.prod(shape))) is None or others or options:
+                return real(key, shape, *others, **options)
+            return jax.numpy.reshape(values, shape)
+
+        return sample
+
+    if agent in ("dqn", "dqn_nature"):
+        kind = "mse" if agent == "dqn" else "huber"
+        grads, _, loss = dqn_agent.train(networks.NatureDQNNetwork(6), *start, gamma, kind)
+    elif agent in ("rainbow", "c51"):
+        network = networks.RainbowNetwork(6, 51)
+        grads, _, _, loss = rainbow_agent.train(network, *start, weights, support, gamma)
+    elif agent == "quantile":
+        network = networks.QuantileNetwork(6, 200)
+        grads, _, _, loss = quantile_agent.train(network, *start, 1.0, 200, gamma)
+    elif agent == "iqn":
+        jax.random.uniform = sampler("levels", jax.random.uniform)
+        network = networks.ImplicitQuantileNetwork(6, 64)
+        options = (*given["levels"], gamma, False, 1.0, key)
+        _, grads, _, loss = implicit_quantile_agent.train(network, *start, *options)
     else:
-        network, support = networks.RainbowNetwork(6, 51), jax.numpy.linspace(-10, 10, 51)
-        grads, _, _, loss = rainbow_agent.train(network, *start, given["weights"], support, 0.99**3)
+        networks.NoisyNetwork.sample_noise = staticmethod(sampler("normals", None))
+        options = (weights, support, gamma, True, True, False, key)
+        network = networks.FullRainbowNetwork(6, 51)
+        grads, _, _, loss, _ = full_rainbow_agent.train(network, *start, *options)
     (folder / "result.pickle").write_bytes(pickle.dumps(jax.tree.map(np.asarray, (loss, grads))))
+
+
+AGENTS = {
+    "dqn": ("jax_dqn", "JaxDQNAgent"),
+    "rainbow": ("jax_rainbow", "JaxRainbowAgent"),
+    "quantile": ("jax_quantile", "JaxQuantileAgent"),
+    "iqn": ("jax_implicit_quantile", "JaxImplicitQuantileAgent"),
+    "full_rainbow": ("full_rainbow", "JaxDQNAgent"),
+}
 
 
 def short_run(folder, agent, *bindings):
     import gin
     from dopamine.discrete_domains import run_experiment
 
-    owner = {"dqn": "JaxDQNAgent", "rainbow": "JaxRainbowAgent"}[agent]
+    name, owner = AGENTS[agent]
     gin.parse_config(f"""
-        create_agent.agent_name = 'jax_{agent}'
+        create_agent.agent_name = '{name}'
+        create_runner.schedule = 'continuous_train'
         atari_lib.create_atari_environment.game_name = 'Pong'
-        {owner}.min_replay_history = 100
+        {owner}.min_replay_history = 280
+        {owner}.update_horizon = {1 if agent == "dqn" else 3}
         Runner.num_iterations = 2
         Runner.training_steps = 150
-        Runner.evaluation_steps = 0
         Runner.max_steps_per_episode = 150
         ReplayBuffer.max_capacity = 2000
         ReplayBuffer.batch_size = 32
         PrioritizedSamplingDistribution.max_capacity = 2000
     """)
-    gin.parse_config([f"{owner}.update_horizon = {3 if agent == 'rainbow' else 1}", *bindings])
-    run_experiment.create_runner(str(folder), "continuous_train").run_experiment()
+    gin.parse_config(list(bindings))
+    runner = run_experiment.create_runner(str(folder))
+    runner.run_experiment()
+    return runner
 
 
-def features(folder, agent, states_file):
-    from dopamine.jax import networks
+def speeds(folder, agent, *bindings):
+    """Prints the steps/s of its last training phase, and of an evaluation phase."""
+    from dopamine.discrete_domains import iteration_statistics
 
-    params = pickle.loads((folder / "checkpoints" / "ckpt.1").read_bytes())["online_params"]
-    network = networks.NatureDQNNetwork(6) if agent == "dqn" else networks.RainbowNetwork(6, 51)
-    extra = () if agent == "dqn" else (jax.numpy.linspace(-10, 10, 51),)
+    runner, statistics = (
+        short_run(folder, agent, *bindings),
+        iteration_statistics.IterationStatistics(),
+    )
+    log = pickle.loads((folder / "logs/log_1").read_bytes())["iteration_1"]
+    runner._agent.eval_mode = True
+    runner._run_one_phase(1, statistics, "eval")  # It compiles again.
+    started = time.perf_counter()
+    steps, *_ = runner._run_one_phase(800, statistics, "eval")
+    print(f"\n{log['train_average_steps_per_second'][0]} {steps / (time.perf_counter() - started)}")
+
+
+def analysable_run(folder, agent):
+    """Also keeps the replay as Dopamine unpacks it, and the features of its first states."""
+    trained = short_run(folder, agent)._agent
+    rows = [row.unpack() for row in trained._replay._memory.values()]
+    replay = vars(jax.tree.map(lambda *parts: np.stack(parts), *rows))
+    key = jax.random.PRNGKey(0)
+    options = {
+        "rainbow": lambda: {"support": trained._support},
+        "iqn": lambda: {"num_quantiles": 32, "rng": key},
+        "full_rainbow": lambda: {"support": trained._support, "eval_mode": True, "key": key},
+    }.get(agent, dict)()
+    layer = {"iqn": "Dense_1", "full_rainbow": "NoisyNetwork_0"}.get(agent, "Dense_0")
 
     def penultimate(state):
-        _, captured = network.apply(params, state, *extra, capture_intermediates=True)
-        return jax.nn.relu(captured["intermediates"]["Dense_0"]["__call__"][0])
+        _, captured = trained.network_def.apply(
+            trained.online_params, state, **options, capture_intermediates=True
+        )
+        values = jax.nn.relu(captured["intermediates"][layer]["__call__"][0])
+        return values.reshape(-1, 512).mean(axis=0)
 
-    np.save(folder / "their_features.npy", jax.vmap(penultimate)(np.load(states_file)["state"]))
+    features = jax.vmap(penultimate)(replay["state"][:64])
+    np.savez(folder / "theirs.npz", features=features, **replay)
+
+
+def gin_values(folder, *files):
+    """What its own constructors are given, for each gin file. No network or replay is built."""
+    import inspect
+    import json
+
+    import gin
+    from dopamine.discrete_domains import run_experiment
+    from dopamine.jax.agents.dqn import dqn_agent
+    from dopamine.labs.atari_100k.atari_100k_rainbow_agent import Atari100kRainbowAgent
+    from dopamine.tf.agents.dqn import dqn_agent as tf_dqn_agent
+
+    class Built(Exception):
+        pass
+
+    def intercept(agent_type):
+        """Beneath gin's wrapper, so that it sees every value."""
+        original = inspect.unwrap(agent_type.__init__)
+        names = list(inspect.signature(original).parameters)
+        source = f"def f({', '.join(names)}): raise Built(locals())"
+        exec(source, scope := {})
+        original.__globals__["Built"] = Built
+        original.__code__ = scope["f"].__code__
+
+    intercept(dqn_agent.JaxDQNAgent)
+    intercept(tf_dqn_agent.DQNAgent)
+    environment = types.SimpleNamespace(action_space=types.SimpleNamespace(n=3))
+    found = {}
+    for file in files:
+        gin.clear_config()
+        try:
+            gin.parse_config_file(file)
+            if "atari_100k" in file:
+                Atari100kRainbowAgent(3)
+            run_experiment.create_agent(None, environment)
+        except Built as built:
+            given = built.args[0]
+            values = {name.lstrip("_"): value for name, value in vars(given["self"]).items()}
+            values |= given | {"epsilon_fn": given["epsilon_fn"].__name__}
+            found[file] = {n: v for n, v in values.items() if isinstance(v, int | float | str)}
+        except Exception as error:
+            found[file] = {"error": repr(error)[:200]}
+    (folder / "values.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

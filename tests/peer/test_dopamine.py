@@ -1,6 +1,9 @@
 """Beside the real Dopamine, whose interpreter DOPAMINE_PYTHON names."""
 
+import json
+import os
 import pickle
+import re
 import subprocess
 from pathlib import Path
 
@@ -8,23 +11,16 @@ import jax
 import numpy as np
 import pytest
 
-from agents import DQNAgent, RainbowAgent, xla
+from agents import xla
 from agents.protocols import Transitions
-from runner import train
+from replay.errors import UserError
+from replay.fixed_replay_buffer import FixedReplayBuffer
 from runner.envs import stacked_atari_environment
 from runner.envs.atari_lib import create_atari_environment
-from tests.analysis.helpers import analyse
-from tests.helpers import training_flags
+from runner.run_experiment import create_agent, create_runner, load_gin_configs
+from tests.analysis.helpers import analyse, under_their_names
 
 pytestmark = pytest.mark.slow
-
-THEIR_LAYERS = {
-    "conv_0": "Conv_0",
-    "conv_1": "Conv_1",
-    "conv_2": "Conv_2",
-    "dense_0": "Dense_0",
-    "head": "Dense_1",
-}
 
 
 @pytest.fixture
@@ -53,61 +49,110 @@ def test_same_pixels(dopamine, game):
     assert theirs["steps"][:, 2].any()
 
 
-@pytest.mark.parametrize(("name", "agent_type"), [("dqn", DQNAgent), ("rainbow", RainbowAgent)])
-def test_same_loss_and_gradients(dopamine, name, agent_type):
+@pytest.mark.parametrize(
+    "preset", ["dqn", "dqn_nature", "rainbow", "c51", "quantile", "iqn", "full_rainbow"]
+)
+def test_same_loss_and_gradients(dopamine, preset, monkeypatch):
     rng, env = np.random.default_rng(0), stacked_atari_environment("Pong")
     env.reset(seed=0)
     stacks = np.array([env.step(action)[0] for action in rng.integers(6, size=128)])
-    agent = agent_type(num_actions=6)
+    load_gin_configs(f"{preset}.gin")
+    agent = create_agent(create_atari_environment())
     online, target = (
         jax.tree.map(
             lambda x: x + rng.normal(0, 0.01, x.shape).astype(np.float32), agent.learner.weights()
         )
         for _ in range(2)
     )
+    # With other draws a ReLU can fall within rounding of 0, and be on for one side alone.
+    # Its QR-DQN leaves importance weights out of the gradient.
+    weights = rng.random(32, np.float32) if "rainbow" in preset else np.ones(32, np.float32)
+    levels = {count: 1 - rng.random(count, np.float32) for count in (9, 8, 7)}
+    normals = {size: rng.standard_normal(size, np.float32) for size in (7744, 512, 306, 51)}
     given = {
         "states": stacks[0::4],
         "next_states": stacks[3::4],
         "actions": rng.integers(6, size=32),
-        "returns": rng.integers(-1, 2, size=32).astype(np.float32),
+        "returns": rng.integers(-2, 3, size=32).astype(np.float32),
         "terminals": (rng.random(32) < 0.2).astype(np.uint8),
-        "weights": rng.random(32, np.float32) if name == "rainbow" else np.ones(32, np.float32),
-    }
-    for role, params in [("online", online), ("target", target)]:
-        given[role] = {"params": {THEIR_LAYERS[layer]: params[layer] for layer in params}}
+        "discount": 0.99**agent.update_horizon,
+        "online": under_their_names(online),
+        "target": under_their_names(target),
+    } | {"weights": weights, "levels": levels, "normals": normals}
     Path("given.pickle").write_bytes(pickle.dumps(given))
-    dopamine("gradients", name)
+    dopamine("gradients", preset)
     their_loss, their_gradients = pickle.loads(Path("result.pickle").read_bytes())
 
-    discounts = np.where(given["terminals"], 0, 0.99**agent.update_horizon).astype(np.float32)
+    agent.num_tau_prime_samples = 8
+    agent.draw_levels = lambda *_: [np.tile(values, (32, 1)) for values in levels.values()]
+    monkeypatch.setattr(jax.random, "normal", lambda _, shape: normals[shape[0]])
+    discounts = np.where(given["terminals"], 0, given["discount"]).astype(np.float32)
     batch = Transitions(
         given["states"], given["actions"], given["returns"], discounts, given["next_states"]
     )
     gradient = xla.jit(jax.grad(agent.learner.objective, has_aux=True))
-    gradients, result = gradient(online, target, batch, given["weights"], jax.random.key(0))
+    gradients, result = gradient(online, target, batch, weights, jax.random.key(0))
     assert result.metrics["loss"] == pytest.approx(their_loss, rel=1e-5)
-    for layer, parts in gradients.items():
-        for part, ours in parts.items():
-            theirs = their_gradients["params"][THEIR_LAYERS[layer]][part]
-            np.testing.assert_allclose(
-                ours, theirs, rtol=0, atol=1e-5 * min(np.abs(theirs).max(), 1)
-            )
+
+    def compare(ours, theirs):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5 * min(np.abs(theirs).max(), 1))
+
+    jax.tree.map(compare, under_their_names(gradients), their_gradients)
 
 
-@pytest.mark.parametrize("name", ["dqn", "rainbow"])
-def test_a_real_run_is_analysed_with_its_own_networks_features(dopamine, name):
-    dopamine("short_run", name, folder="theirs")
-    collect = [
-        "Runner.num_iterations = 1",
-        "Runner.training_steps = 200",
-        "Runner.evaluation_steps = 0",
-    ]
-    assert train.main(training_flags("dqn.gin", "ours", collect)) == 0
-    output = analyse("theirs", "--replay_dir=ours")
+@pytest.mark.parametrize("name", ["dqn", "rainbow", "quantile", "iqn", "full_rainbow"])
+def test_a_real_run_is_analysed_on_its_own_replay_with_its_own_features(dopamine, name):
+    dopamine("analysable_run", name, folder="theirs")
+    theirs = np.load("theirs/theirs.npz")
+    replay = FixedReplayBuffer(
+        "theirs/checkpoints", 1, (84, 84), 4, 2000, 1, 1 + 2 * (name != "dqn")
+    )
+    batch = replay.sample_transition_batch(indices=replay.valid_indices)
+    for field in ("state", "action", "next_state"):
+        np.testing.assert_array_equal(getattr(batch, field), theirs[field])
+    np.testing.assert_allclose(batch.reward, theirs["reward"], rtol=1e-6)
+    np.testing.assert_array_equal(batch.terminal, theirs["is_terminal"])
+    assert batch.reward.any()
+
+    output = analyse("theirs")
     assert output["checkpoints.npy"].tolist() == [-1, 0, 1]
     assert np.isfinite(output.column("train_average_return")[1:]).all()
+    assert np.isfinite(output.column("coherence")).all()
 
-    dopamine("features", name, output.folder / "states.npz", folder="theirs")
-    theirs = np.load("theirs/their_features.npy")
-    assert theirs.max() > 0.01
-    np.testing.assert_allclose(output["features.npy"][2], theirs, atol=1e-5, rtol=0)
+    first = {field: getattr(batch, field)[:64] for field in batch._fields}
+    np.savez("first.npz", **first)
+    features = analyse("theirs", "--states=first.npz")["features.npy"][2]
+    assert theirs["features"].max() > 0.01
+    np.testing.assert_allclose(features, theirs["features"], atol=1e-5, rtol=0)
+
+
+def test_its_gin_files_have_the_values_that_they_have_there(dopamine):
+    """DOPAMINE_SOURCE is a clone of it. Those that are refused are printed, with the reason."""
+    if not (source := os.environ.get("DOPAMINE_SOURCE")):
+        pytest.skip("set DOPAMINE_SOURCE to a clone of google/dopamine")
+    files = sorted(map(str, Path(source).resolve().glob("**/*.gin")))
+    built = {}
+    for file in files:
+        try:
+            load_gin_configs(file)
+            built[file] = create_runner("run").agent
+        except UserError as error:
+            assert re.search(r"\.gin, line \d+: |LunarLander-v2", error.message)
+            print("Refused:", Path(file).relative_to(source), error.message.rsplit(".gin, ")[-1])
+    dopamine("gin_values", *built)
+    for file, theirs in json.loads(Path("values.json").read_text()).items():
+        if "error" in theirs:
+            print("Dopamine 4.1.2 cannot build", file, theirs["error"])
+            continue
+        ours = vars(built[file]) | {"epsilon_fn": built[file].epsilon_fn.__name__}
+        if theirs["epsilon_fn"] == "zero_epsilon":
+            theirs |= {"epsilon_fn": "identity_epsilon", "epsilon_train": 0}
+        names = ours.keys() & theirs.keys() - {"num_actions", "seed"}
+        if "Implicit" in type(built[file]).__name__:  # It never sets a priority.
+            names -= {"replay_scheme"}
+        if "full_rainbow" in file or "atari_100k" in file:  # They have mse_loss instead.
+            names -= {"loss_type"}
+        assert len(names) >= 10
+        assert {n: ours[n] for n in names} == {n: theirs[n] for n in names}, file
+    print(len(built), "of", len(files), "were built")
+    assert len(built) >= 9

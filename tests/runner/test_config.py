@@ -1,3 +1,5 @@
+import importlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -5,7 +7,7 @@ from pathlib import Path
 import gin
 import pytest
 
-from runner import train
+from runner import cli, train
 from runner.envs.atari_lib import create_atari_environment
 from runner.run_experiment import Runner, create_agent, create_runner, load_gin_configs
 from tests.helpers import TINY_CARTPOLE, cartpole_flags, finish, start
@@ -202,3 +204,13 @@ def test_importing_the_commands_together_starts_nothing():
     code += "; print(bridge._backends)"
     root = Path(__file__).parents[2]
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True) == "{}\n"
+
+
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_help_shows_every_flag_and_an_example(command, capsys):
+    module = importlib.import_module(f"runner.{command}")
+    assert module.main(["--help"]) == 0
+    text, names = capsys.readouterr().out, list(module._flags())
+    assert f"Example:\n  python -m runner.{command} " in text
+    assert re.findall(r"^  --(\w+)$", text, re.MULTILINE) == names
+    assert [name for name in names if hasattr(cli.Flags, name)] == []

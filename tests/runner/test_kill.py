@@ -112,7 +112,8 @@ def test_short():
 @pytest.mark.slow
 @pytest.mark.parametrize("num_envs", [1, 8])
 @pytest.mark.parametrize("game", ["Qbert", "Breakout"])
-def test_twenty_kills(game, num_envs):
+def test_twenty_kills(game, num_envs, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")  # Each process compiles, as a user's does.
     preset, agent = (
         ("rainbow.gin", "RainbowAgent")
         if (game == "Qbert") == (num_envs == 8)

@@ -1,36 +1,25 @@
 """Every shipped gin file, through all that a user does with a run."""
 
 import json
-import signal
 
 import gin
 import numpy as np
 import pytest
 
-from runner import evaluate, session, train
+from runner import evaluate, train
+from runner.agent_names import AGENTS
 from runner.run_experiment import load_gin_configs
 from tests.analysis.helpers import analyse
-from tests.helpers import ROOT, assert_same_outcome, metrics, training_flags
+from tests.helpers import ROOT, assert_same_outcome, metrics, stop_at, training_flags
 
 PRESETS = sorted(path.name for path in (ROOT / "configs").glob("*.gin"))
-AGENTS = {
-    "dqn": "DQNAgent",
-    "rainbow": "RainbowAgent",
-    "quantile": "QuantileAgent",
-    "implicit_quantile": "ImplicitQuantileAgent",
-    "munchausen_iqn": "MunchausenIQNAgent",
-    "pqn": "PQNAgent",
-    "ppo": "PPOAgent",
-}
-DEFAULT_NETWORKS = {"DQNAgent": "NatureNetwork", "PQNAgent": "PQNNetwork", "PPOAgent": "PPONetwork"}
 
 
 def small(preset):
     """The preset's own agent, network class and switches, at a size that takes seconds."""
     load_gin_configs(preset)
-    owner = AGENTS[gin.query_parameter("create_agent.agent_name")]
-    bound = gin.get_bindings(owner).get("network")
-    network = bound.__name__ if bound else DEFAULT_NETWORKS.get(owner, "RainbowNetwork")
+    agent = AGENTS[gin.query_parameter("create_agent.agent_name")]
+    network = gin.get_bindings(agent).get("network", agent.network).__name__
     bindings = [f"{network}.hidden_units = 8", "ReplayBuffer.batch_size = 4"]
     bindings += ["ReplayBuffer.replay_capacity = 1000", "Runner.num_eval_envs = 1"]
     bindings += [f"Runner.num_envs = {min(gin.get_bindings('Runner').get('num_envs', 1), 2)}"]
@@ -48,8 +37,16 @@ def small(preset):
 def test_debug_exact_resume_evaluation_and_analysis(preset, size, monkeypatch, capsys):
     bindings = small(preset) if size == "small" else []
 
+    flags = ["--debug"]
+    if is_offline := preset.startswith("offline"):
+        frames = [binding for binding in bindings if "frame_size" in binding]
+        collect = ["Runner.num_iterations = 1", "Runner.training_steps = 700"]
+        collect += ["Runner.evaluation_steps = 0", "NatureNetwork.hidden_units = 1"]
+        assert train.main(training_flags("dqn.gin", "data", frames + collect)) == 0
+        flags.append("--replay_dir=data")
+
     def run(folder):
-        return train.main([*training_flags(preset, folder, bindings), "--debug"])
+        return train.main(training_flags(preset, folder, bindings) + flags)
 
     assert run("unbroken") == 0
     assert "no effect" not in capsys.readouterr().err
@@ -57,17 +54,9 @@ def test_debug_exact_resume_evaluation_and_analysis(preset, size, monkeypatch, c
     assert last["updates"] > 0
     assert np.isfinite(last["loss"])
     parts = [last[f"{part}_seconds"] for part in ("emulator", "acting", "replay", "learning")]
-    assert min(parts) > 0
+    assert [part > 0 for part in parts] == [not is_offline, not is_offline, True, True]
 
-    between_rounds = session.Session._between_rounds
-
-    def stop_in_mid_training(self, signals):
-        if self._agent.training_steps >= 300:
-            signal.raise_signal(signal.SIGTERM)
-        between_rounds(self, signals)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(session.Session, "_between_rounds", stop_in_mid_training)
+    with stop_at(300):
         run("stopped")
     assert run("stopped") == 0
     assert "Resuming in iteration 1" in capsys.readouterr().err

@@ -1,0 +1,70 @@
+"""Checks what a user's network or loss returns, so that a mistake is named and not broadcast."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from agents.protocols import LossOutput, NetworkOutput
+from replay.errors import SettingError
+
+
+def require_network_output(
+    output: Any, owner: str, batch_size: int, output_shape: tuple[int, ...]
+) -> None:
+    if not isinstance(output, NetworkOutput):
+        raise SettingError(
+            f"{owner} returned {_describe(output)}, and must return "
+            "agents.NetworkOutput(outputs, features, activations)."
+        )
+    expected = (batch_size, *output_shape)
+    if _shape(output.outputs) != expected:
+        raise SettingError(
+            f"For {batch_size} states, {owner}'s outputs are {_describe(output.outputs)}, and must "
+            f"have the shape {expected}."
+        )
+    if len(_shape(output.features)) != 2 or len(output.features) != batch_size:
+        raise SettingError(
+            f"For {batch_size} states, {owner}'s features are {_describe(output.features)}, and "
+            f"must be the last hidden layer, of shape ({batch_size}, units)."
+        )
+    layers = output.activations
+    if not isinstance(layers, Mapping) or any(len(_shape(x)) < 2 for x in layers.values()):
+        raise SettingError(
+            f"{owner}'s activations must map each hidden layer's name to an array of shape "
+            "(states, ..., units). They may be {}."
+        )
+
+
+def require_loss_output(output: Any, owner: str, batch_size: int) -> None:
+    if not isinstance(output, LossOutput):
+        raise SettingError(
+            f"{owner} returned {_describe(output)}, and must return agents.LossOutput(per_sample)."
+        )
+    if _shape(output.per_sample) != (batch_size,):
+        raise SettingError(
+            f"{owner}'s per_sample is {_describe(output.per_sample)}, and must have the shape "
+            f"({batch_size},): one loss for each transition."
+        )
+    require_scalars({"batch_term": output.batch_term}, owner)
+    require_scalars(output.metrics, owner)
+
+
+def require_scalars(values: Any, owner: str) -> None:
+    if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
+        raise SettingError(f"{owner} gave {_describe(values)}, and must give scalars by name.")
+    for name, value in values.items():
+        if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
+            raise SettingError(f"{owner}'s {name} is {_describe(value)}, and must be a scalar.")
+
+
+def name_of(part: Any) -> str:
+    return str(getattr(part, "__name__", type(part).__name__))
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(getattr(value, "shape", ()))
+
+
+def _describe(value: Any) -> str:
+    if hasattr(value, "shape"):
+        return f"an array of shape {_shape(value)}"
+    return "None" if value is None else f"a {type(value).__name__}"

@@ -1,0 +1,283 @@
+"""Rewrites the statements of Dopamine's gin files as ours, with the meaning that they had there."""
+
+import dataclasses
+import re
+from typing import Any
+
+from agents.settings import NonNegative, PositiveCount, check
+from replay.errors import SettingError, suggestion
+from runner.agent_names import AGENTS as OUR_AGENTS
+from runner.compat import gin_vocabulary as theirs
+from runner.envs.gym_lib import INPUT_BOUNDS
+from runner.gin_statements import Binding, Import, Macro, Reference, Statement, replace_names
+
+_CLASSES = theirs.AGENT_CLASSES | theirs.OTHER_CLASSES
+_SHARED_NAMES = ("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", "create_optimizer")
+_FORKS = "If a fork added it, docs/extending.md shows how to bring it along."
+_ATARI = "create_atari_environment"
+
+
+def translate(statements: list[Statement]) -> tuple[list[Statement], list[str]]:
+    """Returns our statements, and the names of the bindings that have no effect.
+
+    A file is Dopamine's if it imports from `dopamine`. What comes from elsewhere may use its
+    names or ours. If there is no such file, and none of its agents is named, nothing changes.
+    """
+    files = {s.file for s in statements if isinstance(s, Import) and _is_dopamines(s.module)}
+    named = [s for s in statements if isinstance(s, Binding) and s.parameter == "agent_name"]
+    if not files and not any(str(s.value) in theirs.AGENTS.keys() - OUR_AGENTS for s in named):
+        return statements, []
+    source = _Source(statements, files - {None})
+    _Translator(source).run()
+    return source.finish()
+
+
+def hint(name: str) -> str:
+    """For an unknown name in a configuration that was not translated."""
+    if _last(name) not in _CLASSES:
+        return ""
+    return " It is Dopamine's, and is translated only beside a file that imports from dopamine."
+
+
+def _is_dopamines(module: str) -> bool:
+    return f"{module}.".startswith(("dopamine.", "gin.tf."))
+
+
+def _last(name: str) -> str:
+    return name.rsplit(".", 1)[-1]
+
+
+class _Source:
+    """Dopamine's bindings to take from, and ours that are made of them."""
+
+    def __init__(self, statements: list[Statement], files: set[Any]) -> None:
+        self._files = files
+        self._imports = [s for s in statements if isinstance(s, Import) and _is_needed(s)]
+        self._bindings = [s for s in statements if isinstance(s, Binding)]
+        self._macros = {b.name: b.value for b in self._bindings if not b.parameter}
+        self._latest = {(_last(b.owner), b.parameter): b for b in self._bindings if not b.scope}
+        self._taken: set[tuple[str, str]] = set()
+        self._made: list[Statement] = []
+        self._where = statements[0].where  # Of the binding taken last.
+
+    def binds(self, owner: str, parameter: str | None = None) -> bool:
+        return any(o == owner and parameter in (None, p) for o, p in self._latest)
+
+    def take(self, owner: str, parameter: str, default: Any = None) -> Any:
+        self._taken.add((owner, parameter))
+        if (binding := self._latest.get((owner, parameter))) is None:
+            return _CLASSES.get(owner, {}).get(parameter, default)
+        self._where = binding.where
+        return replace_names(binding.value, self._spelt_out)
+
+    def refuse(self, owner: str, parameter: str, reason: str) -> SettingError:
+        binding = self._latest.get((owner, parameter))
+        return SettingError(
+            f"{binding.where if binding else self._where}: {owner}.{parameter} {reason}"
+        )
+
+    def bind(self, owner: str, scope: str = "", **values: Any) -> None:
+        for name, value in values.items():
+            sources = (b.where for b in self._latest.values() if b.parameter == name)
+            self._made.append(Binding(next(sources, self._where), None, scope, owner, name, value))
+
+    def finish(self) -> tuple[list[Statement], list[str]]:
+        """What was not taken is ours, or has no effect, or is a fork's."""
+        kept, ignored = [], []
+        for binding in self._bindings:
+            owner, parameter = _last(binding.owner), binding.parameter
+            if not binding.scope and ((owner, parameter) in self._taken or not parameter):
+                continue
+            is_theirs = owner in _CLASSES and (
+                binding.file in self._files or owner not in _SHARED_NAMES
+            )
+            if parameter in theirs.MEANINGLESS or (is_theirs and parameter in _CLASSES[owner]):
+                ignored.append(f"{owner}.{parameter}")
+            elif is_theirs:
+                hint = suggestion(parameter, _CLASSES[owner]) or f" {_FORKS}"
+                raise SettingError(
+                    f"{binding.where}: {owner}.{parameter} is not among the settings of "
+                    f"Dopamine's that can be translated.{hint}"
+                )
+            else:
+                value = replace_names(binding.value, self._spelt_out)
+                owner = owner if _is_dopamines(binding.owner) else binding.owner
+                kept.append(dataclasses.replace(binding, owner=owner, value=value))
+        return [*self._imports, *self._made, *kept], list(dict.fromkeys(ignored))
+
+    def _spelt_out(self, name: Reference | Macro) -> Any:
+        if isinstance(name, Reference):
+            is_shared = re.fullmatch(r"[\w.]*(_epsilon|create_\w+_environment)", name.name)
+            return Reference(_last(name.name), name.evaluate) if is_shared else name
+        if name.name in self._macros:
+            return replace_names(self._macros[name.name], self._spelt_out)
+        return theirs.CONSTANTS.get(_last(name.name), name)
+
+
+def _is_needed(statement: Import) -> bool:
+    if re.fullmatch(theirs.MODULES, statement.module):
+        return False
+    if not _is_dopamines(statement.module):
+        return True
+    reasons = (r for p, r in theirs.REFUSED_MODULES.items() if re.fullmatch(p, statement.module))
+    reason = next(reasons, f"is not one of Dopamine's modules. {_FORKS}")
+    raise SettingError(f"{statement.where}: {statement.module} {reason}")
+
+
+class _Translator:
+    def __init__(self, source: _Source) -> None:
+        self._source = source
+        self._agent = self._choose_agent()
+        self._is_jax = "JaxDQNAgent" in self._agent.classes
+        self._owners: dict[str, str] = {}  # Each setting's class.
+        for owner in reversed(self._agent.classes):
+            self._owners |= dict.fromkeys(theirs.AGENT_CLASSES[owner], owner)
+        self._settings = {name: source.take(owner, name) for name, owner in self._owners.items()}
+
+    def run(self) -> None:
+        source, settings = self._source, self._settings
+        if (seed := settings.pop("seed", None)) is not None:
+            source.bind("Runner", seed=seed)
+        settings["clip_rewards"] = source.take("Runner", "clip_rewards", True)
+        self._environment()
+        self._network()
+        if self._is_jax:
+            self._jax_optimizer()
+        else:
+            self._tensorflow_optimizer()
+        name = self._loss()
+        self._replay()
+        source.bind("create_agent", agent_name=name)
+        source.bind(OUR_AGENTS[name].__name__, **settings)
+
+    def _choose_agent(self) -> theirs.Agent:
+        source = self._source
+        implied = (n for n, agent in theirs.AGENTS.items() if source.binds(agent.classes[0]))
+        name = source.take("create_agent", "agent_name", next(implied, None))
+        if str(name) not in theirs.AGENTS:
+            names = ", ".join(list(theirs.AGENTS)[1:])
+            reason = f"is {name!r}, and in Dopamine's files must be one of {names}."
+            raise source.refuse("create_agent", "agent_name", reason)
+        return theirs.AGENTS[name]
+
+    def _refuse(self, setting: str, reason: str) -> SettingError:
+        return self._source.refuse(self._owners[setting], setting, reason)
+
+    def _number(self, owner: str, parameter: str, kind: Any) -> Any:
+        return check(f"{owner}.{parameter}", self._source.take(owner, parameter), kind)
+
+    def _environment(self) -> None:
+        source = self._source
+        for name in ("game_name", "sticky_actions"):  # In 2018 they were the runner's.
+            if source.binds("Runner", name):
+                source.bind(_ATARI, **{name: source.take("Runner", name)})
+        for name in _CLASSES["AtariPreprocessing"]:
+            if source.binds("AtariPreprocessing", name):
+                ours = name.replace("screen_size", "frame_size")
+                source.bind(_ATARI, **{ours: source.take("AtariPreprocessing", name)})
+        for runner in ("Runner", "TrainRunner"):
+            if create := source.take(runner, "create_environment_fn"):
+                source.bind("Runner", create_environment_fn=create)
+        if source.binds("create_gym_environment"):
+            source.bind("create_gym_environment", version="v0", time_limit=False)
+
+        runner = "MaxEpisodeEvalRunner"
+        if source.binds(runner) or self._agent is theirs.AGENTS["atari_100k"]:
+            noops = self._number(runner, "max_noops", NonNegative)  # Its bound is exclusive.
+            source.bind(_ATARI, scope="eval", max_start_noops=max(noops - 1, 0))
+            source.bind(
+                "Runner",
+                create_eval_environment_fn=Reference(f"eval/{_ATARI}"),
+                evaluation_episodes=source.take(runner, "num_eval_episodes"),
+            )
+
+    def _network(self) -> None:
+        source, settings = self._source, self._settings
+        if not isinstance(settings["network"], Reference):
+            raise self._refuse("network", "must be a reference such as @networks.RainbowNetwork.")
+        name = _last(settings["network"].name)
+        options = {switch: settings.pop(switch) for switch in {"noisy", "dueling"} & set(settings)}
+        if "quantile_embedding_dim" in settings:
+            options["num_cosines"] = settings.pop("quantile_embedding_dim")
+        task = re.fullmatch(
+            "(cartpole|acrobot|mountaincar|lunarlander)(dqn|rainbow)network",
+            name.lower().replace("_", ""),
+        )
+        if name in theirs.ATARI_NETWORKS:
+            ours = theirs.ATARI_NETWORKS[name]
+        elif task:  # TensorFlow's have their task's bounds built in.
+            bounds = {game.lower(): pair for game, pair in INPUT_BOUNDS.items()}
+            ours, options["input_bounds"] = "MLPNetwork", bounds.get(task[1])
+        elif "min_vals" in _CLASSES.get(name, {}):
+            options |= {key: source.take(name, key) for key in _CLASSES[name]}
+            low, high = options.pop("min_vals"), options.pop("max_vals")
+            ours, options["input_bounds"] = "MLPNetwork", None if low is None else (low, high)
+            if "fourier_basis_order" in options:
+                ours, options["order"] = "FourierNetwork", options.pop("fourier_basis_order")
+        else:
+            ours = settings["network"].name  # Ours, or a user's own. If neither, binding says so.
+        if options.get("noisy"):  # The noise explores.
+            settings |= {"epsilon_fn": Reference("identity_epsilon"), "epsilon_train": 0.0}
+        if ours != settings["network"].name:
+            settings["network"] = Reference(ours)
+        source.bind(ours, **options)
+
+    def _jax_optimizer(self) -> None:
+        names = _CLASSES["create_optimizer"].keys() - {"name"}  # The agent passes its own.
+        values = {name: self._source.take("create_optimizer", name) for name in sorted(names)}
+        values["name"], steps = self._settings.pop("optimizer"), values.pop("anneal_steps")
+        values["anneal_end"] = steps if values.pop("anneal_learning_rate") else None
+        values["centered"] = values["centered"] and values["name"] == "rmsprop"
+        self._source.bind("create_optimizer", **values)
+
+    def _tensorflow_optimizer(self) -> None:
+        source, reference = self._source, self._settings.pop("optimizer")
+        if reference is None:
+            is_dqn = self._agent.name == "dqn"
+            values = theirs.TF_DQN_OPTIMIZER if is_dqn else theirs.TF_RAINBOW_OPTIMIZER
+            source.bind("create_optimizer", **values)
+            return
+        owner = _last(reference.name) if isinstance(reference, Reference) else None
+        if owner not in ("AdamOptimizer", "RMSPropOptimizer"):
+            raise self._refuse("optimizer", "must be TensorFlow's Adam or RMSProp.")
+        values = {name: source.take(owner, name) for name in _CLASSES[owner]}
+        values |= {"name": "adam", "eps": values.pop("epsilon")}
+        if owner == "RMSPropOptimizer":
+            if values.pop("momentum"):
+                raise source.refuse(owner, "momentum", "must be 0: RMSProp has none here.")
+            values |= {"name": "rmsprop", "beta2": values.pop("decay"), "initial_mean_square": 1.0}
+        source.bind("create_optimizer", **values)
+
+    def _loss(self) -> str:
+        """Leaves the settings that our agent has, and returns its name."""
+        settings, name = self._settings, self._agent.name
+        if settings.pop("data_augmentation", False):
+            raise self._refuse("data_augmentation", "is True, and no agent here augments images.")
+        settings["updates_per_period"] = settings.pop("num_updates_per_train_step", 1)
+        if not self._is_jax:
+            settings["loss_type"] = "huber"
+        if "distributional" in settings:
+            settings["loss_type"] = "mse" if settings.pop("mse_loss") else "huber"
+            if not settings.pop("distributional"):
+                if settings["num_atoms"] != 1:
+                    raise self._refuse("num_atoms", "must be 1 where distributional is False.")
+                name = "dqn"
+        if name == "implicit_quantile":  # It never updates its priorities.
+            settings["replay_scheme"] = "uniform"
+        for setting in settings.keys() - {f.name for f in dataclasses.fields(OUR_AGENTS[name])}:
+            del settings[setting]
+        return name
+
+    def _replay(self) -> None:
+        source, buffer = self._source, self._agent.buffer
+        size = {name: source.take(buffer, name) for name in _CLASSES[buffer]}
+        if self._is_jax:
+            for ours, name in (("replay_capacity", "max_capacity"), ("batch_size", "batch_size")):
+                size[ours] = source.take("ReplayBuffer", name, size[ours])
+        source.bind("ReplayBuffer", **size)
+        sampler = "PrioritizedSamplingDistribution"
+        if source.binds(sampler, "max_capacity"):  # It only has to match the buffer's.
+            self._number(sampler, "max_capacity", PositiveCount)
+        if self._settings.get("replay_scheme") == "prioritized":
+            exponent = self._number(sampler, "priority_exponent", NonNegative)
+            source.bind("PrioritizedReplayBuffer", priority_alpha=0.5 * exponent)

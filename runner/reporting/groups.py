@@ -1,0 +1,75 @@
+"""Puts together the runs that differ only in game and seed, and names them by the rest."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+
+from runner.reporting.runs import Run
+
+_UNSET = "unset"
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    label: str
+    settings: dict[str, str]  # Those in which runs of its agent differ.
+    games: dict[str, list[Run]]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for runs in self.games.values() for run in runs]
+
+
+def group(runs: Iterable[Run], notes: list[str]) -> list[Group]:
+    by_agent = collections.defaultdict(list)
+    for run in runs:
+        by_agent[run.agent].append(run)
+    return [found for agent, same in by_agent.items() for found in _split(agent, same, notes)]
+
+
+def _split(agent: str, runs: list[Run], notes: list[str]) -> list[Group]:
+    # A setting that only some runs have, and with one value, follows from another or is new.
+    values = collections.defaultdict(set)
+    for run in runs:
+        for name, value in run.settings.items():
+            values[name].add(value)
+    names = [name for name in values if len(values[name]) > 1]
+    by_values = collections.defaultdict(list)
+    for run in runs:
+        by_values[tuple(run.settings.get(name, _UNSET) for name in names)].append(run)
+
+    settings = [dict(zip(names, key, strict=True)) for key in by_values]
+    telling = _fewest_that_tell_apart(settings, names)
+    return [
+        Group(
+            ", ".join([agent, *(f"{name}={own[own_name]}" for own_name, name in telling.items())]),
+            own,
+            _by_game(members, notes),
+        )
+        for own, members in zip(settings, by_values.values(), strict=True)
+    ]
+
+
+def _fewest_that_tell_apart(settings: list[dict[str, str]], names: list[str]) -> dict[str, str]:
+    """Each with its shortest name."""
+
+    def kinds(chosen: list[str]) -> int:
+        return len({tuple(own[name] for name in chosen) for own in settings})
+
+    chosen: list[str] = []
+    while kinds(chosen) < len(settings):
+        chosen.append(max(names, key=lambda name: kinds([*chosen, name])))
+    short = [name.rsplit(".", 1)[-1] for name in chosen]
+    return {n: s if short.count(s) == 1 else n for n, s in zip(chosen, short, strict=True)}
+
+
+def _by_game(runs: list[Run], notes: list[str]) -> dict[str, list[Run]]:
+    """The same settings and seed make the same run, which would narrow an interval for nothing."""
+    games: dict[str, list[Run]] = {}
+    first: dict[tuple[str, int], Run] = {}
+    for run in sorted(runs, key=lambda run: (run.game, -len(run.frames))):
+        if run.seed is None or first.setdefault((run.game, run.seed), run) is run:
+            games.setdefault(run.game, []).append(run)
+        else:
+            notes.append(f"Left out: {run.source} repeats {first[run.game, run.seed].source}.")
+    return games

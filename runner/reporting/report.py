@@ -1,0 +1,107 @@
+"""A report's contents: groups of runs, their curves and comparisons, and what to beware of."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from replay.errors import MissingFileError
+from replay.storage import PathLike
+from runner.envs.games import RANDOM_AND_HUMAN
+from runner.reporting import comparison, groups, runs, scores
+from runner.reporting.comparison import Comparison
+from runner.reporting.groups import Group
+from runner.reporting.runs import RETURNS, Run
+
+
+class Curve(NamedTuple):
+    """A group's mean on one game, at the iterations [T] where some seed has a value."""
+
+    iterations: np.ndarray
+    frames: np.ndarray
+    hours: np.ndarray
+    seeds: np.ndarray  # How many have it.
+    mean: scores.Estimate
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    groups: list[Group]
+    # By series (such as "training return"), then game, then group.
+    curves: dict[str, dict[str, dict[str, Curve]]]
+    comparisons: dict[str, Comparison]  # For "training return" and "evaluation return".
+    notes: list[str]
+
+
+def load_report(
+    paths: Iterable[PathLike], baselines: Iterable[PathLike] = (), *, frames: float | None = None
+) -> Report:
+    """Of the runs, sweeps and Dopamine logs under `paths`, beside published `baselines`.
+
+    Runs are compared after `frames`, or by default as far as every group has come.
+    """
+    notes: list[str] = []
+    found = runs.find([Path(path) for path in paths], notes)
+    published = runs.published([Path(path) for path in baselines])
+    if played := {run.game for run in found} & {run.game for run in published}:
+        published = [run for run in published if run.game in played]
+    if not any(run.series for run in found + published):
+        raise MissingFileError("\n".join(["No run has a return to report yet.", *notes[:5]]))
+
+    grouped = groups.group(found + published, notes)
+    notes += [*_missing(grouped), *_mixed_protocols(grouped)]
+    if unscored := sorted({run.game for run in found + published} - RANDOM_AND_HUMAN.keys()):
+        notes.append(f"No human score, so in no aggregate: {', '.join(unscored)}.")
+
+    curves: dict[str, dict[str, dict[str, Curve]]] = {kind: {} for kind in RETURNS}
+    for group in grouped:
+        for game, seeds in group.games.items():
+            for name in dict.fromkeys(name for run in seeds for name in run.series):
+                by_group = curves.setdefault(name, {}).setdefault(game, {})
+                by_group[group.label] = _curve([run for run in seeds if name in run.series], name)
+    curves = {name: dict(sorted(by_game.items())) for name, by_game in curves.items() if by_game}
+    comparisons = {
+        kind: comparison.compare(grouped, kind, frames, notes) for kind in RETURNS if kind in curves
+    }
+    return Report(grouped, curves, comparisons, list(dict.fromkeys(notes)))
+
+
+def _curve(seeds: list[Run], name: str) -> Curve:
+    table = np.full((3, len(seeds), max(len(run.frames) for run in seeds)), np.nan)
+    for row, run in enumerate(seeds):
+        table[:, row, : len(run.frames)] = run.frames, run.hours, run.series[name]
+    is_known = np.isfinite(table[2])
+    iterations = np.flatnonzero(is_known.any(axis=0))
+    counts = is_known.sum(axis=0)[iterations]
+    frames, hours = np.where(is_known, table[:2], 0).sum(axis=1)[:, iterations] / counts
+    return Curve(iterations, frames, hours, counts, scores.mean_curve(table[2][:, iterations]))
+
+
+def _missing(grouped: list[Group]) -> Iterator[str]:
+    """The seeds that a group has on some of its games, and not on others."""
+    for group in grouped:
+        seeds = {run.seed for run in group.runs if run.seed is not None}
+        for game, present in group.games.items():
+            if lacking := sorted(seeds - {run.seed for run in present}):
+                yield f"Missing: {group.label} on {game} lacks the seeds {lacking}."
+
+
+def _mixed_protocols(grouped: list[Group]) -> Iterator[str]:
+    atari = {
+        group.label: run.protocol
+        for group in grouped
+        for run in group.runs
+        if "sticky_actions" in run.protocol
+    }
+    for name in dict.fromkeys(itertools.chain(*atari.values())):
+        labels: dict[str, list[str]] = {}
+        for label, protocol in atari.items():
+            labels.setdefault(str(protocol.get(name)), []).append(label)
+        if len(labels) > 1:
+            sides = "; ".join(f"{value} for {' and '.join(same)}" for value, same in labels.items())
+            yield f"Mixed protocols, so scores are not comparable: {name} is {sides}."
+    if len(grouped) > 1 and (unknown := [g.label for g in grouped if not g.runs[0].protocol]):
+        yield f"The protocol is not recorded, and so not checked, for {'; '.join(unknown)}."

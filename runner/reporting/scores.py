@@ -1,0 +1,127 @@
+"""Statistics over games and seeds, as Agarwal et al. (2021) advise.
+
+Scores are one sequence of seeds for each game, and games may differ in their number of seeds.
+An interval is the middle 95% of a bootstrap that draws seeds within each game. One seed shows
+nothing of the spread, so unless every game has two, there is no interval.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from replay.errors import SettingError
+from runner.envs.emulators import find_game
+from runner.envs.games import RANDOM_AND_HUMAN
+
+Scores = Mapping[str, npt.ArrayLike]
+_Games = list[np.ndarray]  # For each game, [draws, seeds].
+
+REPETITIONS = 2_000
+_PERCENTILES = (2.5, 97.5)
+
+
+class Estimate(NamedTuple):
+    """Numbers, or arrays of one shape. `low` and `high` are NaN where there is no interval."""
+
+    value: Any
+    low: Any
+    high: Any
+
+
+def human_normalised(game: str, scores: npt.ArrayLike) -> np.ndarray:
+    """0 is random play, and 1 the human tester's."""
+    if (name := find_game(game)) not in RANDOM_AND_HUMAN:
+        raise SettingError(f"{game} has no human score.")
+    random, human = RANDOM_AND_HUMAN[name]
+    return (np.asarray(scores, float) - random) / (human - random)
+
+
+def _interquartile_mean(games: _Games) -> np.ndarray:
+    ordered = np.sort(np.hstack(games), axis=1)
+    cut = ordered.shape[1] // 4
+    return ordered[:, cut : ordered.shape[1] - cut].mean(axis=1)
+
+
+def _game_means(games: _Games) -> np.ndarray:
+    return np.array([seeds.mean(axis=1) for seeds in games])
+
+
+AGGREGATES: dict[str, Callable[[_Games], np.ndarray]] = {
+    "IQM": _interquartile_mean,
+    "median": lambda games: np.median(_game_means(games), axis=0),
+    "mean": lambda games: _game_means(games).mean(axis=0),
+    "optimality gap": lambda games: 1 - np.minimum(np.hstack(games), 1).mean(axis=1),
+}
+
+
+def aggregate(scores: Scores, *, repetitions: int = REPETITIONS) -> dict[str, Estimate]:
+    """The IQM, median, mean and optimality gap of normalised scores."""
+    games = _drawn(scores, repetitions)
+    return {name: _estimate(measure(games), scores) for name, measure in AGGREGATES.items()}
+
+
+def performance_profile(
+    scores: Scores, thresholds: npt.ArrayLike, *, repetitions: int = REPETITIONS
+) -> Estimate:
+    """The fraction of runs that score above each threshold."""
+    pooled = np.hstack(_drawn(scores, repetitions))
+    fractions = [(pooled > threshold).mean(axis=1) for threshold in np.ravel(thresholds)]
+    return _estimate(np.transpose(fractions), scores)
+
+
+def probability_of_improvement(
+    scores: Scores, others: Scores, *, repetitions: int = REPETITIONS
+) -> Estimate:
+    """The chance that a run beats one of `others` on a game drawn at random. A tie counts half."""
+    if scores.keys() != others.keys():
+        raise SettingError("Both sets of scores must be of the same games.")
+    rng, chances = np.random.default_rng(0), []
+    for game in scores:
+        ours, theirs = np.ravel(scores[game]), np.ravel(others[game])
+        wins = (np.sign(ours[:, None] - theirs) + 1) / 2
+        first, second = (_shares(len(seeds), repetitions, rng) for seeds in (ours, theirs))
+        chances.append((first @ wins * second).sum(axis=1))
+    return _estimate(np.mean(chances, axis=0), scores, others)
+
+
+def mean_curve(values: np.ndarray, *, repetitions: int = REPETITIONS // 4) -> Estimate:
+    """The mean [T] of values [seeds, T], where NaN is a point that a seed lacks."""
+    is_known = np.isfinite(values)
+    means = np.full((repetitions + 1, values.shape[1]), np.nan)
+    patterns, pattern_of = np.unique(is_known, axis=1, return_inverse=True)
+    for number, seeds in enumerate(patterns.T):
+        if seeds.any():
+            points = pattern_of.ravel() == number
+            shares = _shares(int(seeds.sum()), repetitions, np.random.default_rng(0))
+            means[:, points] = shares @ values[seeds][:, points]
+    low, high = np.where(
+        is_known.sum(axis=0) > 1, np.percentile(means[1:], _PERCENTILES, 0), np.nan
+    )
+    return Estimate(means[0], low, high)
+
+
+# In all that follows, the first draw is the data as it is.
+
+
+def _drawn(scores: Scores, repetitions: int) -> _Games:
+    rng, games = (
+        np.random.default_rng(0),
+        [np.ravel(seeds).astype(float) for seeds in scores.values()],
+    )
+    if not games or not all(len(seeds) and np.isfinite(seeds).all() for seeds in games):
+        raise SettingError("Every game needs at least one score, and all must be finite.")
+    return [np.vstack([seeds, rng.choice(seeds, (repetitions, len(seeds)))]) for seeds in games]
+
+
+def _shares(count: int, repetitions: int, rng: np.random.Generator) -> np.ndarray:
+    """[draws, count]: each seed's share in a draw."""
+    equal = np.full(count, 1 / count)
+    return np.vstack([equal, rng.multinomial(count, equal, repetitions) / count])
+
+
+def _estimate(draws: np.ndarray, *sources: Scores) -> Estimate:
+    if any(np.size(seeds) < 2 for scores in sources for seeds in scores.values()):
+        return Estimate(draws[0], draws[0] * np.nan, draws[0] * np.nan)
+    return Estimate(draws[0], *np.percentile(draws[1:], _PERCENTILES, axis=0))

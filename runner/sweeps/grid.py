@@ -1,0 +1,84 @@
+"""From a sweep's flags to its games, seeds and settings."""
+
+import hashlib
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from replay.errors import SettingError
+from runner import cli, gin_statements
+from runner.envs.emulators import find_game
+from runner.envs.games import GAME_SETS
+
+MAX_RUNS = 50_000
+_LONGEST_NAME = 60
+_HAVE_FLAGS = {"seed": "--seeds", "game_name": "--games", "environment_name": "--games"}
+
+
+class Choice(NamedTuple):
+    """One value of one --grid."""
+
+    binding: str
+    folder: str
+
+
+def games(text: str) -> list[str]:
+    """From names and names of sets, between commas."""
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    listed = [game for name in names for game in GAME_SETS.get(name.lower(), [name])]
+    if not listed:
+        raise SettingError("--games names no game.")
+    return list(dict.fromkeys(find_game(game) or game for game in listed))
+
+
+def seeds(text: str) -> list[int]:
+    """From such as "0-4,10"."""
+    ranges = []
+    for part in text.split(","):
+        ends = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", part)
+        if not ends or not (numbers := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
+            raise SettingError(f"--seeds is {text!r}, and must be like 0,1,2 or 0-4.")
+        ranges.append(numbers)
+    require_size(sum(map(len, ranges)))
+    return list(dict.fromkeys(seed for numbers in ranges for seed in numbers))
+
+
+def axes(grids: Sequence[str]) -> list[list[Choice]]:
+    """The choices of each `binding=[a, b]`."""
+    found: dict[str, list[Choice]] = {}
+    for text in grids:
+        match gin_statements.read([], [text]):
+            case [gin_statements.Binding(value=[_, *_] as values) as binding] if (
+                type(values) is list
+            ):
+                pass
+            case _:
+                raise SettingError(
+                    f"--grid is {text!r}, and must be like 'Runner.num_envs=[1, 8]'."
+                )
+        if binding.name in found:
+            raise SettingError(f"Two --grid flags set {binding.name}. Make them one list.")
+        if binding.parameter in _HAVE_FLAGS:
+            raise SettingError(f"Vary {binding.name} with {_HAVE_FLAGS[binding.parameter]}.")
+        texts = dict.fromkeys(map(repr, values))
+        found[binding.name] = [
+            Choice(f"{binding.name} = {text}", _folder(binding.name, text)) for text in texts
+        ]
+    return list(found.values())
+
+
+def require_size(*counts: int) -> None:
+    if (total := math.prod(counts)) > MAX_RUNS:
+        raise SettingError(
+            f"The sweep has {total:,} runs, and the limit is {MAX_RUNS:,}. Split it."
+        )
+
+
+def _folder(name: str, value: str) -> str:
+    """Where that cannot be spelt in a file's name, a digest keeps it apart from the others."""
+    if re.fullmatch(r"'[a-z_]+'|@\w+", value):
+        value = value.strip("'@")
+    plain = f"{name}={value}"
+    safe = f"{cli.file_name(name)}={cli.file_name(f'_{value}')[1:]}"[:_LONGEST_NAME]
+    return safe if safe == plain else f"{safe}_{hashlib.sha256(plain.encode()).hexdigest()[:8]}"

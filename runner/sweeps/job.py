@@ -1,0 +1,69 @@
+"""One run of a sweep, in a process of its own, so that its failure touches no other."""
+
+import contextlib
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from replay import storage
+from runner.run_directory import RunDirectory
+from runner.sweeps.manifest import PlannedRun
+
+LOG_FILE, ERROR_FILE = "train.log", "error.txt"
+
+_STOPS = [getattr(signal, f"SIG{name}", 0) for name in ("TERM", "INT", "USR1", "USR2")]
+_LOG_TAIL_BYTES = 4_000
+
+
+class Job:
+    def __init__(self, root: Path, run: PlannedRun) -> None:
+        self.root, self.run = root.resolve(), run
+        self._directory = RunDirectory(self.root / run.folder)
+        self._process: psutil.Popen | None = None
+        self._is_stopping = False
+
+    def train(self) -> bool:
+        """Returns False if it was stopped. A failure is left in error.txt."""
+        folder = self._directory.root
+        while self._directory.is_in_use() and not self._is_stopping:
+            time.sleep(1)  # A run can outlive the sweep that started it.
+        if self._is_stopping:
+            return False
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / ERROR_FILE).unlink(missing_ok=True)
+        command = [sys.executable, "-m", "runner.train", *self.run.flags, f"--base_dir={folder}"]
+        with (folder / LOG_FILE).open("ab") as log:
+            # Its `wait`, unlike subprocess's, can be called again from a signal handler.
+            self._process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        if self._is_stopping:
+            self.ask_to_stop()
+        status = self._process.wait() or 0
+        if status and (status - 128 if status > 0 else -status) in _STOPS:
+            return False
+        if status:
+            storage.write_text(folder / ERROR_FILE, _cause(folder / LOG_FILE, status) + "\n")
+        return True
+
+    def ask_to_stop(self) -> None:
+        self._is_stopping = True
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._process:
+                self._process.terminate()
+
+    def wait(self) -> None:
+        if self._process:
+            self._process.wait()
+
+
+def _cause(log: Path, status: int) -> str:
+    if status < 0:
+        hint = " It may have run out of memory." if status == -9 else ""
+        return f"Killed by {signal.Signals(-status).name}.{hint}"
+    tail = log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace").strip()
+    errors = [line for line in tail.splitlines() if re.match(r"[\w.]*(Error|Exception)\b", line)]
+    return (errors or tail.splitlines() or [f"Exit status {status}."])[-1]

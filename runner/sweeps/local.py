@@ -1,0 +1,29 @@
+"""Runs a sweep on this machine."""
+
+import concurrent.futures
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner import console
+from runner.signals import StopSignals
+from runner.sweeps import status
+from runner.sweeps.job import Job
+from runner.sweeps.manifest import PlannedRun
+
+
+def run(root: Path, runs: Sequence[PlannedRun], at_once: int) -> None:
+    """On a signal to stop, every run that is going saves before this returns."""
+    jobs = [Job(root, run) for run in runs]
+    with StopSignals(), concurrent.futures.ThreadPoolExecutor(at_once) as pool:
+        try:
+            futures = {pool.submit(job.train): job.run for job in jobs}
+            for count, future in enumerate(concurrent.futures.as_completed(futures), 1):
+                run, failure = futures[future], future.exception()
+                outcome = failure or status.of(root, run).describe()
+                console.say(f"[{count}/{len(jobs)}] {run.folder}: {outcome}")
+        except (KeyboardInterrupt, SystemExit):
+            console.say("Saving the runs that are going. Run the same command to go on.")
+            raise
+        finally:
+            for job in jobs:
+                job.ask_to_stop()

@@ -1,0 +1,58 @@
+"""Lays out a sweep's runs, and builds each game and setting once to find mistakes early."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+from replay.errors import SettingError, UserError
+from runner import cli, console, flag_bindings, gin_statements
+from runner.run_directory import RunDirectory
+from runner.run_experiment import create_runner, load_gin_configs
+from runner.sweeps import grid
+from runner.sweeps.manifest import PlannedRun
+
+
+def plan(
+    root: Path,
+    gin_files: Sequence[Path],
+    gin_bindings: Sequence[str],
+    games: Sequence[str | None],
+    seeds: Sequence[int],
+    axes: list[list[grid.Choice]],
+) -> list[PlannedRun]:
+    """Ordered by seed, so that a sweep that is cut short has every game and setting."""
+    grid.require_size(len(games), len(seeds), *map(len, axes))
+    files = [gin_statements.find(name).resolve() for name in gin_files]
+    pairs = list(itertools.product(itertools.product(*axes), games))
+    runs: dict[int, list[PlannedRun]] = {seed: [] for seed in seeds}
+
+    def status() -> tuple[float, str]:
+        done = len(runs[seeds[0]])
+        return done / len(pairs), f"Checked {done:,} of {len(pairs):,} configs"
+
+    with console.progress(status) as tick, console.once_each():
+        for choices, game in pairs:
+            bindings = [*gin_bindings, *(choice.binding for choice in choices)]
+            flags = [f"--gin_files={file}" for file in files]
+            flags += [f"--gin_bindings={binding}" for binding in bindings]
+            flags += [f"--game={game}"] if game else []
+            try:
+                load_gin_configs(files, bindings)
+                if game:
+                    flag_bindings.bind_game(game)
+                place = Path(
+                    *(c.folder for c in choices), cli.file_name(flag_bindings.bound_game())
+                )
+                folders = {seed: place / f"seed_{seed}" for seed in seeds}
+                begun = (s for s in seeds if RunDirectory(root / folders[s]).run_json.exists())
+                seed = next(begun, seeds[0])  # One that has begun also checks the resume.
+                flag_bindings.bind_seed(seed)
+                runner = create_runner(root / folders[seed])
+            except UserError as error:
+                case = ", ".join([*(c.binding for c in choices), *([game] if game else [])])
+                raise SettingError(f"With {case}: " * bool(case) + error.message) from None
+            for seed, folder in folders.items():
+                limits = runner.num_iterations, runner.successful_score
+                runs[seed].append(PlannedRun(str(folder), [*flags, f"--seed={seed}"], *limits))
+            tick()
+    return list(itertools.chain(*runs.values()))

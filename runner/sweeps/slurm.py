@@ -1,0 +1,145 @@
+"""Runs a sweep as Slurm job arrays, through submitit."""
+
+import dataclasses
+import re
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from replay.errors import SettingError, UserError, extra
+from runner import cli
+from runner.sweeps.job import ERROR_FILE, Job
+from runner.sweeps.manifest import PlannedRun
+
+_FOLDER = "slurm"
+_ARRAY_SIZE = 1_000  # Slurm's MaxArraySize is 1,001 unless a site raises it.
+_WARNING_SECONDS = 120  # A save takes seconds, or a minute on a busy shared disk.
+_MOST_TIMEOUTS = 1_000
+_SECONDS_FOR_SLURM_TO_ACT = 900
+_IN_QUEUE = ("PENDING", "RUNNING", "REQUEUED", "PREEMPTED", "SUSPENDED", "RESIZING")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Resources:
+    minutes: int
+    cpus: int
+    memory_gb: int
+    gpus: int
+    at_once: int | None
+    partition: str | None
+    options: Sequence[str] = ()  # Each "name=value" or "name", as sbatch takes them.
+
+    def parameters(self, root: Path) -> dict[str, Any]:
+        """In submitit's terms. It quotes values, but a line break would still end a directive."""
+        if self.minutes * 60 < 2 * _WARNING_SECONDS:
+            raise SettingError(
+                f"--slurm_time is too short: a job is warned {_WARNING_SECONDS} s before its end."
+            )
+        for text in (str(root.resolve()), self.partition or "", *self.options):
+            if not text.isprintable():
+                raise SettingError(f"{text!r} cannot go in a batch script.")
+        if re.search(r"[%\\]", str(root.resolve())):
+            raise SettingError(f"Slurm reads % and \\ in {root} as a pattern. Choose another name.")
+        more: dict[str, Any] = {"requeue": True}
+        for option in self.options:
+            if not (parts := re.fullmatch(r"(?:--)?([a-z][a-z-]*)(?:=(.*))?", option)):
+                raise SettingError(f"--slurm_option is {option!r}, and must be like account=lab.")
+            more[parts[1].replace("-", "_")] = True if parts[2] is None else parts[2]
+        return {
+            "job_name": cli.file_name(root.resolve().name),
+            "partition": self.partition,
+            "time": self.minutes,
+            "cpus_per_task": self.cpus,
+            "mem": f"{self.memory_gb}G",
+            "gpus_per_node": self.gpus or None,
+            "ntasks_per_node": 1,
+            "array_parallelism": self.at_once or _ARRAY_SIZE,
+            "signal_delay_s": _WARNING_SECONDS,
+            "stderr_to_stdout": True,
+            # Since Slurm 22.05, srun may not take the job's own value.
+            "srun_args": [f"--cpus-per-task={self.cpus}"],
+            "additional_parameters": more,
+        }
+
+
+def minutes(text: str) -> int:
+    """From any of sbatch's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if not (parts := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text, re.ASCII)):
+        raise SettingError(f"--slurm_time is {text!r}, and must be like 90, 12:00:00 or 2-00.")
+    numbers = list(map(int, parts[2].split(":")))
+    units = (3600, 60, 1) if parts[1] or len(numbers) == 3 else (60, 1)
+    seconds = sum(number * unit for number, unit in zip(numbers, units, strict=False))
+    return int(parts[1] or 0) * 24 * 60 + -(-seconds // 60)
+
+
+class Requeueing:
+    """What submitit runs. It calls `checkpoint` from its handler for Slurm's warning, SIGUSR2.
+
+    That can fall in the middle of an update, so the run is another process, which is asked to stop.
+    """
+
+    def __init__(self, root: Path, run: PlannedRun) -> None:
+        self._job = Job(root, run)
+
+    def __call__(self) -> None:
+        job = self._job
+        if not job.train():
+            # Slurm signals every process of a job. To end now would tell it that we are done.
+            time.sleep(_SECONDS_FOR_SLURM_TO_ACT)
+            raise UserError("The run was stopped, and the job was neither requeued nor cancelled.")
+        if (error := job.root / job.run.folder / ERROR_FILE).exists():
+            raise UserError(error.read_text("utf-8"))
+
+    def checkpoint(self) -> Any:
+        self._job.ask_to_stop()
+        self._job.wait()
+        return _submitit().helpers.DelayedSubmission(Requeueing(self._job.root, self._job.run))
+
+
+def batch_script(root: Path, count: int, resources: Resources) -> str:
+    """That of the first array. It needs no Slurm, and so cannot come from an executor."""
+    folder = root.resolve() / _FOLDER
+    command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(folder)])
+    size = min(count, _ARRAY_SIZE) if count > 1 else None
+    parameters = resources.parameters(root)
+    return _submitit().slurm.slurm._make_sbatch_string(
+        command, folder, map_count=size, **parameters
+    )
+
+
+def executor(root: Path, resources: Resources) -> Any:
+    if not shutil.which("srun"):
+        raise SettingError("--slurm needs srun and sbatch, and they are not on this machine.")
+    made = _submitit().SlurmExecutor(root.resolve() / _FOLDER, max_num_timeout=_MOST_TIMEOUTS)
+    made.update_parameters(**resources.parameters(root))
+    return made
+
+
+def submit(executor: Any, root: Path, runs: Sequence[PlannedRun]) -> Iterator[list[PlannedRun]]:
+    """Yields each array's runs, with their jobs."""
+    for start in range(0, len(runs), _ARRAY_SIZE):
+        array = runs[start : start + _ARRAY_SIZE]
+        try:
+            jobs = executor.submit_array([Requeueing(root, run) for run in array])
+        except _submitit().core.utils.FailedJobError as error:
+            raise UserError(f"Slurm refused the jobs: {error}") from None
+        pairs = zip(array, jobs, strict=True)
+        yield [dataclasses.replace(run, slurm_job=job.job_id) for run, job in pairs]
+
+
+def queued(root: Path, runs: Iterable[PlannedRun]) -> set[str]:
+    """The jobs among these that Slurm has yet to finish, by its accounting."""
+    ids = [run.slurm_job for run in runs if run.slurm_job]
+    if not ids or not shutil.which("sacct"):
+        return set()
+    jobs = [_submitit().SlurmJob(root / _FOLDER, job_id) for job_id in ids]
+    jobs[0].watcher.update()
+    return {job.job_id for job in jobs if job.state.split()[0] in _IN_QUEUE}
+
+
+def _submitit() -> Any:
+    return extra("submitit", "slurm")

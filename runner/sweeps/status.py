@@ -1,0 +1,70 @@
+"""How far each run of a sweep is, as its files tell."""
+
+import collections
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import rich.box
+import rich.console
+import rich.table
+import rich.text
+
+from replay.errors import UserError
+from runner import metrics
+from runner.run_directory import RunDirectory
+from runner.sweeps.job import ERROR_FILE
+from runner.sweeps.manifest import PlannedRun
+
+State = Literal["done", "running", "queued", "failed", "stopped", "not started"]
+
+
+class Status(NamedTuple):
+    state: State
+    progress: str
+    score: float | None  # The last, from evaluation if there is any.
+    error: str
+
+    def describe(self) -> str:
+        return f"{self.state}, {self.progress} iterations. {self.error}".rstrip()
+
+
+def of(root: Path, run: PlannedRun, queued_jobs: Collection[str] = ()) -> Status:
+    directory = RunDirectory(root / run.folder)
+    error_file = directory.root / ERROR_FILE
+    error = error_file.read_text("utf-8", "replace").strip() if error_file.exists() else ""
+    try:
+        rows = metrics.read(directory.metrics)
+    except UserError as damage:  # A resume writes the file again.
+        rows, error = [], error or damage.message
+    scores = [score for row in rows if (score := metrics.score(row)) is not None]
+    target = run.successful_score
+
+    state: State = "stopped" if directory.run_json.exists() else "not started"
+    if len(rows) >= run.num_iterations or (target is not None and scores and max(scores) >= target):
+        state = "done"
+    elif directory.is_in_use():
+        state = "running"
+    elif run.slurm_job in queued_jobs:
+        state = "queued"
+    elif error:
+        state = "failed"
+    return Status(state, f"{len(rows)}/{run.num_iterations}", scores[-1] if scores else None, error)
+
+
+def show(statuses: Mapping[str, Status]) -> None:
+    titles = ("run", "state", "iterations", "return", "last error")
+    table = rich.table.Table(
+        *(rich.table.Column(title, overflow="fold") for title in titles),
+        box=rich.box.SIMPLE_HEAD,
+        show_edge=False,
+    )
+    for folder, (state, progress, score, error) in sorted(statuses.items()):
+        cells = (folder, state, progress, "" if score is None else f"{score:.1f}", error)
+        table.add_row(*map(rich.text.Text, cells))
+    console = rich.console.Console()
+    if not console.is_terminal:  # One line for each run, for grep.
+        console.width = 10_000
+    console.print(table)
+    counts = collections.Counter(status.state for status in statuses.values())
+    print(", ".join(f"{count} {state}" for state, count in counts.items()))

@@ -1,0 +1,133 @@
+import functools
+
+import gin
+import jax
+import numpy as np
+import pytest
+
+import agents
+from agents import DQNAgent, ReDo, Resets
+from agents.intervener import Intervener
+from agents.interventions import dormant_units
+from replay.errors import SettingError
+from tests.parts import SmallNetwork
+
+CONVOLUTIONAL = functools.partial(
+    agents.NatureNetwork, hidden_units=6, convolutions=((4, 4, 2), (5, 3, 2)), dueling=True
+)
+
+
+def trained(network):
+    gin.parse_config(["ReplayBuffer.replay_capacity = 100", "ReplayBuffer.batch_size = 8"])
+    agent = DQNAgent(
+        num_actions=3, observation_shape=(12, 12, 1), network=network, min_replay_history=10
+    )
+    rng = np.random.default_rng(0)
+    for frame in rng.integers(256, size=(30, 1, 12, 12, 1)):
+        agent.batch_act(frame)
+        agent.batch_observe(frame, rng.random(1), [False], [True])
+    return agent
+
+
+def intervene(agent, intervention):
+    """Returns the states that it sampled, and the learner's state before and after."""
+    sampled, sample = [], agent.sample
+    agent.sample = lambda *arguments: sampled.append(sample(*arguments)) or sampled[-1]
+    before, intervener = agent.learner.host_state(), Intervener(agent, [intervention])
+    intervener.catch_up()
+    return sampled[0].states, before, agent.learner.host_state(), intervener.metrics()
+
+
+def silence(agent, units):
+    """Also makes every moment 1, so that a zero can only be the intervention's."""
+    state = agent.learner.host_state()
+    for layer in agent.inspect(state.params, np.zeros((1, 12, 12, 4), np.uint8)).activations:
+        state.params[layer]["kernel"] /= 10  # So that the bias alone decides.
+        state.params[layer]["bias"][:] = 2
+        state.params[layer]["bias"][units.get(layer, [])] = -1000
+    ones = jax.tree.map(np.ones_like, state.optimizer_state)
+    agent.learner.adopt(state._replace(optimizer_state=ones), "the test")
+
+
+def test_redo_recycles_exactly_the_dormant_units_and_keeps_the_values():
+    agent = trained(CONVOLUTIONAL)
+    silence(agent, {"conv_0": [1], "conv_1": [0, 3], "dense_0": [4]})
+    states, before, after, metrics = intervene(agent, ReDo(period=10, tau=0))
+    assert metrics == {"redo_recycled_units": 4}
+    values = [agent.inspect(state.params, states).outputs for state in (before, after)]
+    np.testing.assert_allclose(*values, atol=1e-6)
+
+    fresh, zero = (jax.tree.map(lambda w: np.zeros(w.shape, bool), before.params) for _ in range(2))
+    for layer, units in {"conv_0": [1], "conv_1": [0, 3], "dense_0": [4]}.items():
+        fresh[layer]["kernel"][..., units] = zero[layer]["bias"][units] = True
+    zero["conv_1"]["kernel"][:, :, 1] = True
+    zero["dense_0"]["kernel"].reshape(3, 3, 5, 6)[:, :, [0, 3]] = True
+    zero["head"]["kernel"][4] = zero["value_head"]["kernel"][4] = True
+    _, mean, square = after.optimizer_state[0]
+    trees = (before.params, after.params, fresh, zero, mean, square)
+    for old, new, is_fresh, is_zero, *moments in zip(*map(jax.tree.leaves, trees), strict=True):
+        np.testing.assert_array_equal(old != new, is_fresh | is_zero)
+        assert not new[is_zero].any()
+        assert new[is_fresh & ~is_zero].all()
+        np.testing.assert_array_equal(moments, [~(is_fresh | is_zero)] * 2)
+    np.testing.assert_equal(after.target_params, before.target_params)
+
+
+def test_redo_follows_the_branches_of_the_impala_network():
+    agent = trained(
+        functools.partial(
+            agents.ImpalaNetwork,
+            hidden_units=4,
+            width=1,
+            dueling=True,
+            spectral_norm=False,
+            pooled_size=1,
+        )
+    )
+    silence(agent, {"stage_1_block_0_0": [2], "dense_0": [1], "dense_1": [3]})
+    states, before, after, _ = intervene(agent, ReDo(period=10, tau=0))
+    assert not after.params["value_head"]["kernel"][3].any()
+    values = [agent.inspect(state.params, states).outputs for state in (before, after)]
+    np.testing.assert_allclose(*values, atol=1e-5)
+
+
+def test_dormancy_is_relative_to_the_layers_mean():
+    assert dormant_units(np.array([[0, 0.2, 1.2], [0, 0, 4.6]]), 0.1).tolist() == [
+        True,
+        True,
+        False,
+    ]
+
+
+def test_resets_start_the_last_layers_afresh_and_shrink_the_others(monkeypatch):
+    agent = trained(CONVOLUTIONAL)
+    silence(agent, {})
+    fresh = agent.learner.fresh_params(np.random.default_rng(1))
+    monkeypatch.setattr(agent.learner, "fresh_params", lambda rng: fresh)
+    _, before, after, metrics = intervene(agent, Resets(period=10, num_layers=2, perturb=0.25))
+    assert metrics == {"resets_count": 1}
+    for layer, parts in after.params.items():
+        share = 0.25 if layer.startswith("conv") else 1
+        for part, weights in parts.items():
+            expected = share * fresh[layer][part] + (1 - share) * before.params[layer][part]
+            np.testing.assert_allclose(weights, expected, atol=1e-6)
+            assert (after.optimizer_state[0].nu[layer][part] == (share < 1)).all()
+
+
+def test_a_users_network_is_recycled_by_its_layers_names():
+    agent = trained(SmallNetwork)
+    silence(agent, {"hidden": [5]})
+    *_, after, _ = intervene(agent, ReDo(period=10, tau=0))
+    assert np.flatnonzero(~after.params["head"]["kernel"].any(axis=1)).tolist() == [5]
+
+
+def test_an_intervention_that_changes_a_shape_is_refused():
+    class Pruner:
+        period = 1
+
+        def __call__(self, state, occasion):
+            state.params["head"]["bias"] = state.params["head"]["bias"][:1]
+            return state
+
+    with pytest.raises(SettingError, match="Pruner must return a LearnerState of the shapes"):
+        Intervener(trained(SmallNetwork), [Pruner()]).catch_up()

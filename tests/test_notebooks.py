@@ -1,0 +1,70 @@
+"""The notebooks, from the wheel. The copies that ran are left in each test's folder."""
+
+import copy
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.helpers import ROOT
+
+ATARI = """
+BINDINGS = ["Runner.num_iterations = 2", "Runner.training_steps = 100", "Runner.num_envs = 2"]
+BINDINGS += ["Runner.max_steps_per_episode = 40", "RainbowAgent.min_replay_history = 100"]
+BINDINGS += ["ReplayBuffer.batch_size = 4", "MotionNetwork.hidden_units = 8"]
+"""
+SMALL = {
+    "1_train_pong": ATARI + "EPISODES = 1",
+    "2_your_own_agent": "SEEDS = [0]\nBINDINGS = ['Runner.num_iterations = 1', "
+    "'Runner.evaluation_steps = 20', 'MLPNetwork.hidden_units = 8']",
+    "3_feature_coherence": ATARI + "STATES = 64",
+    "4_load_statistics": ATARI + "GAMES, SEEDS, HORIZONS = ['Breakout'], [0], [1]",
+}
+
+
+def execute(name, settings, *, times):
+    notebook, cells = nbformat.read(ROOT / "colab" / f"{name}.ipynb", 4), []
+    for cell in notebook.cells:
+        if "parameters" in cell.metadata.get("tags", ()):
+            cell.source += f"\n{settings}"
+        cells += [copy.deepcopy(cell) for _ in range(times)]
+    notebook.cells = [*cells, nbformat.v4.new_code_cell("import runner; print(runner.__file__)")]
+    for number, cell in enumerate(notebook.cells):
+        cell.id = str(number)
+    NotebookClient(notebook, timeout=3600).execute()
+    nbformat.write(notebook, "executed.ipynb")
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+    return "".join(output.get("text", "") for output in outputs)
+
+
+@pytest.mark.parametrize("size", ["small", pytest.param("shipped", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("colab/*.ipynb")))
+def test_it_runs_from_top_to_bottom(name, size, installed):
+    """At the small size, every cell runs twice."""
+    text = execute(name, SMALL[name], times=2) if size == "small" else execute(name, "", times=1)
+    assert f"{installed}/runner/__init__.py" in text
+
+
+@pytest.mark.slow
+def test_statistics_of_dopamines_logs(installed):
+    for run, score in enumerate([14.6, 14.6]):
+        Path(f"dqn/Pong/{run}/logs").mkdir(parents=True)
+        log = {"iteration_0": {"train_average_return": [score], "train_episode_lengths": [9]}}
+        Path(f"dqn/Pong/{run}/logs/log_0").write_bytes(pickle.dumps(log))
+    text = execute("4_load_statistics", "FOLDERS = ['dqn']", times=1)
+    assert "Dopamine dqn: IQM 1.000 [1.000, 1.000]" in text
+
+
+@pytest.mark.slow
+def test_the_first_cell_installs_the_project(monkeypatch):
+    (cell,) = {nbformat.read(path, 4).cells[1].source for path in ROOT.glob("colab/*.ipynb")}
+    monkeypatch.delenv("PYTHONPATH")
+    subprocess.run([sys.executable, "-m", "venv", "venv"], check=True)
+    code = cell.replace("/content/levodopa", f"git+{ROOT.as_uri()}")
+    check = "importlib.invalidate_caches()\nimport runner.report, IPython, imageio_ffmpeg"
+    assert subprocess.run(["venv/bin/python", "-c", f"{code}\n{code}\n{check}"]).returncode == 0
