@@ -4,7 +4,7 @@ from setuptools import setup
 
 VIDEO = ["imageio-ffmpeg>=0.5", "pygame-ce>=2.5"]
 DOPAMINE = ["cramjam>=2.8", "msgpack>=1.0"]
-SLURM = ["submitit>=1.5.2,<1.6"]  # --dry_run prints the script through a private function.
+SLURM = ["submitit>=1.5.4,<1.6"]  # --dry_run prints the script through a private function.
 WANDB = ["wandb>=0.19"]
 
 setup(
@@ -13,7 +13,7 @@ setup(
         "ale-py>=0.12.1,<0.13",
         "charset-normalizer>=3.3",
         "filelock>=3.14",
-        "flax>=0.12",
+        "flax>=0.12.7",
         "gin-config>=0.5,<0.6",  # agents/gin_state.py reads its tables.
         "gymnasium>=1.1,<2",
         "isal>=1.6",

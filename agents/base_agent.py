@@ -33,7 +33,6 @@ from replay.storage import PathLike, Tree
 FROM_ENVIRONMENT = ("num_actions", "observation_shape", "observation_dtype", "num_envs", "seed")
 _SAVE_FILE = "agent.safetensors"
 _REPLAY_FOLDER = "agent_replay"  # Not "replay": saving into a run must leave the run's alone.
-_CHUNK_STATES = 64
 _FIXED_KEY: Any = np.zeros(2, np.uint32)
 
 
@@ -125,13 +124,14 @@ class BaseAgent(abc.ABC):
         self._require_capacity(self.num_envs)
 
         network = self.network(output_shape=self.output_shape)
-        self._hidden_layers = self._check(network)
-        example: Any = np.zeros((1, *self.state_shape), self.observation_dtype)
+        example: Any = np.zeros((2, *self.state_shape), self.observation_dtype)
+        inputs = self.network_inputs(example, _FIXED_KEY)
+        self._hidden_layers = contract.hidden_layers(network, inputs, self.output_shape)
         self.learner = Learner(
             network,
             self._whole_loss,
             self.optimizer(),
-            self.network_inputs(example, _FIXED_KEY),
+            inputs,
             seeds.derive(self.seed, Stream.LEARNER),
             has_target=self.has_target,
         )
@@ -141,34 +141,25 @@ class BaseAgent(abc.ABC):
         self._training_actor = self._create_actor(Stream.TRAINING_ACTOR, with_noise=True)
         self._evaluation_actor = self._create_actor(Stream.EVALUATION_ACTOR, with_noise=False)
 
-    def _check(self, network: nn.Module) -> list[str]:
-        """Traces the network without running it. Returns its hidden layers' names in order."""
-        layers: list[str] = []
-
-        def trace(states: jax.Array) -> None:
-            states, *others = self.network_inputs(states, _FIXED_KEY)
-            output: Any = network.init_with_output(_FIXED_KEY, states, *others)[0]
-            shape = (*self.output_shape, *(other.shape[-1] for other in others))
-            contract.require_network_output(output, type(network).__name__, len(states), shape)
-            layers.extend(output.activations)
-
-        jax.eval_shape(trace, np.zeros((2, *self.state_shape), self.observation_dtype))
-        return layers
-
     def _whole_loss(
         self, online: BoundNetwork, target: BoundNetwork, batch: Any, key: jax.Array
     ) -> LossOutput:
-        loss = self.loss_fn or self.loss
-        output = loss(online, target, batch, key)
+        def with_inputs(network: BoundNetwork) -> BoundNetwork:
+            """Given states alone, IQN's network gets random levels."""
+
+            def call(states: jax.Array, *others: jax.Array) -> NetworkOutput:
+                inputs = (states, *others) if others else self.network_inputs(states, key)
+                return network(*inputs)
+
+            return call
+
+        loss, arguments = self.loss_fn or self.loss, (with_inputs(online), with_inputs(target))
+        output = loss(*arguments, batch, key)
         contract.require_loss_output(output, contract.name_of(loss), len(batch.actions))
-
-        def of_states(network: BoundNetwork) -> BoundNetwork:
-            return lambda states: network(*self.network_inputs(states, key))
-
         total, metrics = output.batch_term, dict(output.metrics)
         for auxiliary in self._auxiliary_terms():
-            terms = auxiliary(of_states(online), of_states(target), batch, key)
-            contract.require_scalars(terms, contract.name_of(auxiliary))
+            terms = auxiliary(*arguments, batch, key)
+            contract.require_scalars(terms, contract.name_of(auxiliary), taken=metrics)
             total, metrics = total + sum(terms.values()), metrics | dict(terms)
         return LossOutput(output.per_sample, total, metrics)
 
@@ -205,10 +196,7 @@ class BaseAgent(abc.ABC):
 
     def inspect(self, params: Any, states: np.ndarray) -> NetworkOutput:
         """`forward` on any number of states, as NumPy arrays, with the layers in order."""
-        params = jax.device_put(params)
-        starts = range(0, len(states), _CHUNK_STATES)
-        chunks = [self._forward(params, states[start : start + _CHUNK_STATES]) for start in starts]
-        output = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
+        output = xla.in_chunks(self._forward, jax.device_put(params), states)
         return output._replace(activations={n: output.activations[n] for n in self._hidden_layers})
 
     def sample(self, count: int, rng: np.random.Generator) -> Transitions:
@@ -216,6 +204,12 @@ class BaseAgent(abc.ABC):
         source = self.dataset or self.replay
         batch = source.sample_transition_batch(count, source.draw_uniformly(count, rng))
         return replay_source.transitions(batch, self.gamma ** getattr(self, "update_horizon", 1))
+
+    def made_up(self, count: int, rng: np.random.Generator) -> Transitions:
+        """Random transitions, to try a user's code on before there is any replay."""
+        states = rng.integers(2, size=(2, count, *self.state_shape)).astype(self.observation_dtype)
+        ones = np.ones(count, np.float32)
+        return Transitions(states[0], np.zeros(count, np.int32), ones, self.gamma * ones, states[1])
 
     @property
     def state_shape(self) -> tuple[int, ...]:

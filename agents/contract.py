@@ -1,13 +1,37 @@
 """Checks what a user's network or loss returns, so that a mistake is named and not broadcast."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, cast
+
+import jax
+from flax import linen as nn
 
 from agents.protocols import LossOutput, NetworkOutput
 from replay.errors import SettingError
 
 
-def require_network_output(
+def hidden_layers(
+    network: nn.Module, inputs: tuple[Any, ...], output_shape: tuple[int, ...]
+) -> list[str]:
+    """Traces the network without running it. Returns its hidden layers' names in order."""
+    owner, layers = type(network).__name__, list[str]()
+
+    def trace(states: jax.Array, *others: jax.Array) -> None:
+        output, variables = network.init_with_output(jax.random.key(0), states, *others)
+        shape = (*output_shape, *(other.shape[-1] for other in others))
+        _require_network_output(output, owner, len(states), shape)
+        if set(variables) != {"params"}:
+            raise SettingError(
+                f"{owner} has the variables {', '.join(variables)}, and may have only params. "
+                "LayerNorm needs no others, where BatchNorm does."
+            )
+        layers.extend(cast(NetworkOutput, output).activations)
+
+    jax.eval_shape(trace, *inputs)
+    return layers
+
+
+def _require_network_output(
     output: Any, owner: str, batch_size: int, output_shape: tuple[int, ...]
 ) -> None:
     if not isinstance(output, NetworkOutput):
@@ -48,10 +72,12 @@ def require_loss_output(output: Any, owner: str, batch_size: int) -> None:
     require_scalars(output.metrics, owner)
 
 
-def require_scalars(values: Any, owner: str) -> None:
+def require_scalars(values: Any, owner: str, taken: Collection[str] = ()) -> None:
     if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
         raise SettingError(f"{owner} gave {_describe(values)}, and must give scalars by name.")
     for name, value in values.items():
+        if name in taken or name == "loss":
+            raise SettingError(f"{owner} logs {name!r}, which is the name of another metric.")
         if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
             raise SettingError(f"{owner}'s {name} is {_describe(value)}, and must be a scalar.")
 

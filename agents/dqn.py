@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from agents.base_agent import FROM_ENVIRONMENT
 from agents.losses import at_actions
 from agents.protocols import BoundNetwork, LossOutput, Transitions
-from agents.replay_agent import FROM_ENVIRONMENT, ReplayAgent
+from agents.replay_agent import ReplayAgent
 from agents.settings import configurable
 
 

@@ -42,6 +42,16 @@ class Intervener:
                     state = intervention(agent.learner.host_state(), self._occasion(index))
                     agent.learner.adopt(state, contract.name_of(intervention))
 
+    def rehearse(self) -> None:
+        """Calls each on a copy of the state, so that a mistake shows now and not hours in."""
+        agent, rng = self._agent, np.random.default_rng(0)
+        for index, intervention in enumerate(self._interventions):
+            occasion = self._occasion(index)._replace(
+                step=intervention.period, memory={}, sample=lambda n: agent.made_up(n, rng)
+            )
+            intervention(agent.learner.host_state(), occasion)
+            _savable(occasion.memory)
+
     def _occasion(self, index: int) -> Occasion:
         agent = self._agent
         rng = np.random.default_rng(
@@ -69,18 +79,20 @@ class Intervener:
         }
 
     def state(self) -> Tree:
-        return {"step": self._step, "memories": jax.tree.map(_savable, self._memories)}
+        return {"step": self._step, "memories": _savable(self._memories)}
 
     def load_state(self, state: Tree) -> None:
         self._step, self._memories = state["step"], state["memories"]
 
 
 def _savable(value: Any) -> Any:
+    if isinstance(value, dict) and all(isinstance(name, str) for name in value):
+        return {name: _savable(item) for name, item in value.items()}
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return np.asarray(value)
-    if not isinstance(value, int | float | str):
+    if not isinstance(value, int | float | str | None):
         raise SettingError(
             f"An intervention's memory holds a {type(value).__name__}, and can hold only numbers, "
-            "text, arrays and dictionaries of these."
+            "text, arrays and dictionaries of these by name."
         )
     return value

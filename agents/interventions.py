@@ -66,7 +66,7 @@ class ReDo:
 @dataclasses.dataclass(frozen=True)
 class Resets:
     """Starts the last layers afresh (Nikishin et al. 2022), and moves the others `perturb` of the
-    way to fresh weights (Ash and Adams 2020). The heads count as one layer.
+    way to fresh weights (Ash and Adams 2020). Layers side by side count as one.
     """
 
     period: PositiveCount = 5_000_000
@@ -78,8 +78,11 @@ class Resets:
         heads = [name for name in state.params if is_head(name)]
         if not heads or not set(hidden) <= set(state.params):
             raise SettingError(f"Resets cannot find the network's layers. {_NAMING}")
-        layers = [heads, *([name, f"{name}_norm"] for name in reversed(list(hidden)))]
+        read_by = {name: _readers(occasion.network, name, list(hidden), heads) for name in hidden}
+        last = [name for name in hidden if set(read_by[name]) <= set(heads)]  # Side by side.
+        layers = [heads, last, *([name] for name in reversed(list(hidden)) if name not in last)]
         reset = {name for group in layers[: self.num_layers] for name in group}
+        reset |= {f"{name}_norm" for name in reset}
 
         def by_layer(change: Callable[..., Any], *trees: Tree) -> Tree:
             return {

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
+from agents.base_agent import FROM_ENVIRONMENT
 from agents.losses import at_actions, quantile_huber_loss
 from agents.networks import RainbowNetwork
 from agents.protocols import BoundNetwork, LossOutput, Transitions
-from agents.replay_agent import FROM_ENVIRONMENT, ReplayAgent
+from agents.replay_agent import ReplayAgent
 from agents.settings import Fraction, Number, Positive, PositiveCount, configurable
 
 

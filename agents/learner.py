@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen as nn
+from flax.traverse_util import flatten_dict
 
 from agents import gin_state, xla
 from agents.layers import NOISE
@@ -181,9 +182,15 @@ class Learner:
 
     def _optimizer_slots(self) -> tuple[list[Any], Any]:
         """Its counters and weight-shaped moments in order. Adam's: count, mean, mean square."""
-        return jax.tree.flatten(
-            self.state.optimizer_state, is_leaf=lambda node: isinstance(node, dict)
-        )
+        return jax.tree.flatten(self.state.optimizer_state, is_leaf=_is_arrays_by_name)
+
+
+def _is_arrays_by_name(node: Any) -> bool:
+    """Some optimizers keep states of their own in a dictionary."""
+    return isinstance(node, dict) and all(
+        isinstance(name, str) and (hasattr(child, "shape") or _is_arrays_by_name(child))
+        for name, child in node.items()
+    )
 
 
 def _like(template: Tree, saved: Tree) -> Tree:
@@ -199,5 +206,4 @@ def _like(template: Tree, saved: Tree) -> Tree:
 
 
 def _shapes(tree: Tree) -> dict[str, tuple[int, ...]]:
-    leaves = jax.tree_util.tree_leaves_with_path(tree)
-    return {"/".join(str(part.key) for part in path): np.shape(leaf) for path, leaf in leaves}
+    return {name: np.shape(leaf) for name, leaf in flatten_dict(tree, sep="/").items()}

@@ -1,5 +1,6 @@
 """The optimizer that gin files configure."""
 
+import warnings
 from typing import Any, Literal
 
 import jax
@@ -33,6 +34,10 @@ def create_optimizer(
         setting = "centered" if centered else "initial_mean_square"
         raise SettingError(
             f"create_optimizer.{setting} is for 'rmsprop', and the name is {name!r}."
+        )
+    if name in ("rmsprop", "sgd") and beta1 != 0.9:
+        warnings.warn(
+            f"create_optimizer.beta1 has no effect: {name} has no momentum.", stacklevel=2
         )
     steps = [optax.clip_by_global_norm(max_gradient_norm)] if max_gradient_norm else []
     if name == "adam":

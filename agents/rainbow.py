@@ -10,10 +10,11 @@ import numpy as np
 import optax
 from flax import linen as nn
 
+from agents.base_agent import FROM_ENVIRONMENT
 from agents.losses import at_actions, project_distribution
 from agents.networks import RainbowNetwork
 from agents.protocols import BoundNetwork, LossOutput, Transitions
-from agents.replay_agent import FROM_ENVIRONMENT, ReplayAgent
+from agents.replay_agent import ReplayAgent
 from agents.settings import Number, PositiveCount, Range, configurable
 from replay.errors import SettingError
 

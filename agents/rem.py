@@ -5,9 +5,10 @@ import dataclasses
 import jax
 import optax
 
+from agents.base_agent import FROM_ENVIRONMENT
 from agents.losses import at_actions
 from agents.protocols import BoundNetwork, LossOutput, NetworkOutput, Transitions
-from agents.replay_agent import FROM_ENVIRONMENT, ReplayAgent
+from agents.replay_agent import ReplayAgent
 from agents.settings import PositiveCount, configurable
 
 

@@ -9,15 +9,13 @@ import jax
 import numpy as np
 
 from agents import replay_source
-from agents.base_agent import FROM_ENVIRONMENT, BaseAgent
+from agents.base_agent import BaseAgent
 from agents.losses import at_actions
 from agents.protocols import BoundNetwork, Transitions
 from agents.replay_trainer import ReplayTrainer, UpdateSchedule
 from agents.settings import Count, NonNegative, PositiveCount
 from replay.circular_replay_buffer import ReplayBuffer, require_capacity
 from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
-
-__all__ = ["FROM_ENVIRONMENT", "ReplayAgent"]
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

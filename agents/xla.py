@@ -6,11 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from agents.settings import configurable
 
 # By default JAX takes 75% of a GPU when it first uses it, which leaves no room for a second run.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+CHUNK_STATES = 64
 
 # In JAX 0.10 these fusions make convolutions on a CPU about half as fast.
 _CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
@@ -27,6 +30,13 @@ def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     # Asked for on every device, so that a run has the same settings wherever it is resumed.
     by_device = {"gpu": gpu_options(), "cpu": _cpu_options()}
     return jax.jit(function, compiler_options=by_device.get(jax.default_backend()), **options)
+
+
+def in_chunks(function: Callable[..., Any], params: Any, states: np.ndarray) -> Any:
+    """Joins a jitted `function(params, states)` over pieces of states [n, ...], as NumPy arrays."""
+    starts = range(0, len(states), CHUNK_STATES)
+    chunks = [function(params, states[start : start + CHUNK_STATES]) for start in starts]
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
 
 
 def jit_for_one_call(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,6 @@
 """Read-only replay over a run's `replay/` or a folder of Dopamine shards."""
 
 import concurrent.futures
-import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy.typing as npt
 from replay import segments, shards, transitions
 from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError
 from replay.frames import CompressedFrames
+from replay.machine import usable_cores
 from replay.segments import Stretch
 from replay.stacked_shard import StackedShard
 from replay.storage import PathLike
@@ -52,6 +52,7 @@ class FixedReplayBuffer:
         *,
         num_buffers: int = 1,
         fraction: float = 1.0,
+        clip_rewards: bool = False,
     ) -> None:
         if min(stack_size, replay_capacity, batch_size, update_horizon) < 1 or not 0 <= gamma <= 1:
             raise SettingError(
@@ -61,6 +62,7 @@ class FixedReplayBuffer:
         if not 0 < fraction <= 1:
             raise SettingError(f"fraction is {fraction}, and must be above 0 and at most 1.")
         self._fraction = fraction
+        self._clip_rewards = clip_rewards
         self._directory = Path(data_dir)
         self._shards = dict(shards.find_shards(self._directory))
         if replay_suffix is not None:
@@ -105,7 +107,7 @@ class FixedReplayBuffer:
         waiting = self._rng.permutation(list(self._shards)).tolist()
         loaded: dict[int, list[Stretch]] = {}
         failures: dict[int, UserError] = {}
-        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        with concurrent.futures.ThreadPoolExecutor(usable_cores()) as pool:
             while waiting and (wanted := num_buffers - len(loaded)):
                 reads = {suffix: pool.submit(self._read, suffix) for suffix in waiting[:wanted]}
                 del waiting[:wanted]
@@ -190,6 +192,8 @@ class FixedReplayBuffer:
             size += sum(map(len, chain)) + 1
 
         columns = segments.join_columns(parts)
+        if self._clip_rewards and not self._is_stacked:  # Those are sums already.
+            columns["reward"] = np.clip(columns["reward"], -1, 1)
         self._loaded, self._beginnings, self._kinds = loaded, beginnings, columns.pop("kind")
         frames = CompressedFrames(
             columns["observation"], self._observation_shape, self._observation_dtype

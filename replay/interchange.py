@@ -122,13 +122,13 @@ class Shard:
         if dtype.hasobject or column_major or min(shape, default=0) < 0:
             raise ValueError("it is not a row-major array of numbers")
         claimed, size = math.prod(shape) * dtype.itemsize, self.path(name).stat().st_size
-        is_column = name.startswith(column_file(""))
-        if claimed > (limit := MAX_COLUMN_BYTES if is_column else safe_pickle.MAX_BYTES):
-            raise ValueError(f"it would unpack to {claimed:,} bytes, and the limit is {limit:,}")
         if claimed > size * _DEFLATE_MAX_RATIO:
             raise ValueError(
                 f"its header claims {claimed:,} bytes, too many for a gzip of {size:,}"
             )
+        is_column = name.startswith(column_file(""))
+        if claimed > (limit := MAX_COLUMN_BYTES if is_column else safe_pickle.MAX_BYTES):
+            raise ValueError(f"it would unpack to {claimed:,} bytes, and the limit is {limit:,}")
         return ArrayHeader(shape, dtype)
 
     @contextlib.contextmanager

@@ -36,6 +36,9 @@ class OwnShard:
         segment.layout.require(expected, self.path)
         return [stretch.first(math.ceil(fraction * len(stretch))) for stretch in segment.stretches]
 
+    def begins_the_run(self) -> bool:
+        return not any(storage.read_header(self.path)["values"]["starts"])
+
     def summary(self) -> Summary:
         header = storage.read_header(self.path)
         return Summary(sum(header["values"]["lengths"]), header["checksum"])

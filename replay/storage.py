@@ -113,7 +113,7 @@ def load_tree(path: Path, expected_checksum: str | None = None) -> Tree:
 
     tree: Tree = header["values"]
     for name, array in arrays.items():
-        *branches, leaf = name.split("/")
+        *branches, leaf = (part.replace("%2F", "/") for part in name.split("/"))
         node = tree
         for branch in branches:
             node = node[branch]
@@ -130,10 +130,13 @@ def read_header(path: Path) -> Tree:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Tree]]:
     try:
-        with safetensors.safe_open(path, "numpy") as file:
+        # safetensors reports any failure to open as a missing file.
+        with path.open("rb"), safetensors.safe_open(path, "numpy") as file:
             yield file, json.loads(file.metadata()[_HEADER_KEY])
     except FileNotFoundError:
         raise MissingFileError(f"{path} is missing.") from None
+    except PermissionError:
+        raise UserError(f"You have no permission to read {path}.") from None
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedFileError(f"{path} is damaged: {error}.") from None
 
@@ -142,11 +145,12 @@ def _take_arrays(tree: Mapping[str, Any], prefix: str, arrays: dict[str, np.ndar
     """Moves the arrays of `tree` into `arrays` and returns the rest."""
     rest = {}
     for name, value in tree.items():
+        path = prefix + str(name).replace("/", "%2F")  # Some flax layers have one in a name.
         if isinstance(value, Mapping):
-            rest[name] = _take_arrays(value, f"{prefix}{name}/", arrays)
+            rest[name] = _take_arrays(value, f"{path}/", arrays)
         elif isinstance(value, np.ndarray):
             # safetensors writes an array's memory as it lies, whatever its strides.
-            arrays[prefix + name] = np.asarray(value, order="C")
+            arrays[path] = np.asarray(value, order="C")
         else:
             rest[name] = value
     return rest

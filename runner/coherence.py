@@ -19,7 +19,7 @@ from runner.analysis import subjects, table
 from runner.analysis.results import Results
 from runner.analysis.state_choice import DEFAULT_COUNT, StateChoice
 from runner.analysis.study import Study
-from runner.run_directory import writing_to
+from runner.writing import writing_to
 
 _SAMPLING_FLAGS = ("replay_dir", "run_number", "num_buffers", "replay_capacity")
 

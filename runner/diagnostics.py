@@ -1,7 +1,8 @@
 """Measures of the network that are logged during training, and leave the run as it was."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from replay.errors import SettingError
 from replay.storage import Tree
 from runner.analysis import measures
 
-_RUNNERS_OWN = ("iteration", "agent_steps", "frames", "updates", "elapsed_seconds")
+_RUNNERS_OWN = r"iteration|agent_steps|frames|updates|\w+_seconds|(train|eval)_\w+"
 
 
 @configurable(fixed=("network", "weights", "batch"))
@@ -34,20 +35,32 @@ def measure(
     if not diagnostics or not (agent.dataset or agent.replay).count_transitions():
         return {}
     rng = np.random.default_rng(seeds.derive(agent.seed, seeds.Stream.DIAGNOSTICS, iteration))
-    batch, found = agent.sample(count, rng), dict[str, float]()
+    return _measure(agent, diagnostics, agent.sample(count, rng), row)
+
+
+def rehearse(agent: BaseAgent, diagnostics: Sequence[Diagnostic], count: int) -> None:
+    """So that a mistake shows now, and not at the end of an iteration."""
+    if own := [each for each in diagnostics if each is not feature_diagnostics]:
+        _measure(agent, own, agent.made_up(count, np.random.default_rng(0)), {})
+
+
+def _measure(
+    agent: BaseAgent, diagnostics: Sequence[Diagnostic], batch: Transitions, row: Tree
+) -> dict[str, float]:
+    found: dict[str, float] = {}
     network = functools.partial(agent.inspect, agent.learner.state.params)
     for diagnostic in diagnostics:
         values, name = (
             diagnostic(network, agent.learner.weights(), batch),
             contract.name_of(diagnostic),
         )
-        contract.require_scalars(values, name)
-        require_new_names(values, name, row.keys() | found.keys())
+        contract.require_scalars(values, name, taken=row.keys() | found.keys())
+        require_new_names(values, name)
         found |= {key: float(value) for key, value in values.items()}
     return found
 
 
-def require_new_names(names: Iterable[str], owner: str, taken: Collection[str] = ()) -> None:
+def require_new_names(names: Iterable[str], owner: str) -> None:
     for name in names:
-        if name in (*taken, *_RUNNERS_OWN) or name.startswith(("train_", "eval_")):
+        if re.fullmatch(_RUNNERS_OWN, name):
             raise SettingError(f"{owner} logs {name!r}, which is the name of another metric.")

@@ -13,14 +13,15 @@ from absl import flags
 
 from agents import Agent, seeds
 from replay.errors import SettingError
-from runner import agent_factory, cli, console, flag_bindings, recording, video
+from runner import agent_factory, cli, console, flag_bindings, recording, saved_agent, video
 from runner.envs.emulators import same_game
 from runner.envs.factory import EnvFactory
 from runner.envs.resumable import History
 from runner.evaluation import evaluation_rule, summarise
 from runner.loop import Loop
-from runner.run_directory import RunDirectory, explaining_write_errors
+from runner.run_directory import RunDirectory
 from runner.stop_rules import EpisodesWithinSteps, Rule
+from runner.writing import explaining_write_errors
 
 _DEFAULT_EPISODES = 10
 
@@ -50,12 +51,12 @@ def _evaluate(options: flags.FlagValues) -> None:
         options.steps, None if options.steps else options.episodes or _DEFAULT_EPISODES
     )
     run = RunDirectory.existing(cli.path(options.checkpoint_dir))
-    weights = agent_factory.read_weights(run, options.iteration)
+    weights = saved_agent.read_weights(run, options.iteration)
 
-    with agent_factory.configured_as(run, trust_code=options.trust_code):
-        agent = agent_factory.build_agent(run, options.seed)
+    with saved_agent.configured_as(run, trust_code=options.trust_code):
+        agent = saved_agent.build_agent(run, options.seed)
         agent.learner.load_weights(weights["params"])
-        agent_factory.require_saved(run, lambda name: name.endswith("environment_fn"))
+        saved_agent.require_saved(run, lambda name: name.endswith("environment_fn"))
         if options.game:
             flag_bindings.bind_game(cli.unquote(options.game))
         envs = EnvFactory(

@@ -11,8 +11,8 @@ from absl import flags
 
 from replay import export, segments, shards, storage
 from replay.errors import MissingFileError, SettingError
-from runner import cli, console
-from runner.run_directory import explaining_write_errors
+from runner import cli, console, offline
+from runner.writing import explaining_write_errors
 
 
 def _flags() -> flags.FlagValues:
@@ -32,6 +32,7 @@ def _export(options: flags.FlagValues) -> None:
         raise MissingFileError(f"{source} holds no replay of a Levodopa run.")
     if shards.list_shards(out):
         raise SettingError(f"{out} already holds shards. Choose another --out.")
+    offline.warn_if_partial(shards.OwnShard(paths[min(paths)]))
     with explaining_write_errors(out):
         written = export.write_shards(list(paths.values()), out, options.shard_rows)
         for suffix, rows in enumerate(written):

@@ -1,5 +1,6 @@
 """Flags such as --game and --debug are gin bindings underneath."""
 
+import copy
 from typing import Any
 
 import gin
@@ -21,7 +22,8 @@ _DEBUG_LIMITS = {
 
 
 def runner_setting(name: str) -> Any:
-    return gin.get_bindings(Runner).get(name, getattr(Runner, name))
+    bound = gin.get_bindings(Runner, resolve_references=False)  # Or each @name() would be called.
+    return copy.deepcopy(bound[name]) if name in bound else getattr(Runner, name)  # This resolves.
 
 
 def bind_game(game: str) -> None:

@@ -41,7 +41,7 @@ def load(
     for statement in statements:
         with located(statement.where):
             if isinstance(statement, Import):
-                beside = [statement.file.parent] if statement.file else []
+                beside = user_code.folders_for_training(statement.file)
                 folders = beside if module_folders is None else module_folders
                 user_code.import_module(statement.module, folders, untrusted)
             elif isinstance(statement, Binding):

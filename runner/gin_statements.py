@@ -114,7 +114,7 @@ def replace_names(value: Any, replace: Callable[[Reference | Macro], Any]) -> An
     if isinstance(value, Reference | Macro):
         return replace(value)
     if isinstance(value, dict):
-        return {key: replace_names(item, replace) for key, item in value.items()}
+        return dict(replace_names(item, replace) for item in value.items())
     if isinstance(value, list | tuple):
         return type(value)(replace_names(item, replace) for item in value)
     return value

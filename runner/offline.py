@@ -1,5 +1,6 @@
 """Training on a fixed dataset. An iteration's steps are nominal: they only pace the updates."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from agents import ReplayAgent
 from agents.base_agent import BaseAgent
 from agents.settings import PositiveCount, Share, configurable
 from replay import shards
-from replay.errors import SettingError, first_that_opens
+from replay.errors import SettingError, UserError, first_that_opens
 from replay.fixed_replay_buffer import FixedReplayBuffer
 from replay.segments import Layout
 from replay.storage import Tree
@@ -49,6 +50,7 @@ class OfflineData:
         self._fraction = fraction
         choice = replay_folder.choose(path, game, str(run_number))
         self._folder, found = choice.folder, shards.find_shards(choice.folder)
+        warn_if_partial(found[min(found)])
         self._layout = first_that_opens(lambda shard: shard.layout(), [*found.values()])
         states.require_game(self._layout.game or choice.game, game, choice.folder)
         dtype = self._layout.dtype_for(agent.observation_dtype)
@@ -91,6 +93,7 @@ class OfflineData:
             self.rng,
             num_buffers=self._num_buffers,
             fraction=self._fraction,
+            clip_rewards=agent.clip_rewards,
         )
         if not dataset.count_transitions():
             raise SettingError(
@@ -103,6 +106,7 @@ class OfflineData:
                 f"as {self._folder} has it."
             )
         states.require_action(dataset.largest_action(), agent, self._folder)
+        console.say(f"Training on {dataset.count_transitions():,} transitions from {self._folder}")
         return dataset
 
 
@@ -143,6 +147,15 @@ class OfflinePhase(Phase):
     def restore(self, state: Tree) -> None:
         super().restore(state)
         self._resumed = state
+
+
+def warn_if_partial(first: shards.Shard) -> None:
+    with contextlib.suppress(UserError):  # Reading it will name the fault.
+        if isinstance(first, shards.OwnShard) and not first.begins_the_run():
+            console.warn(
+                f"{first.path.parent} lacks the run's first steps. "
+                "A run keeps them all only with Runner.keep_replay."
+            )
 
 
 def require_online() -> None:

@@ -44,6 +44,7 @@ class Plan:
 
     init_from: str | None = None  # A run whose weights this one starts from.
     init_iteration: int | str = "latest"  # Of that run. Or "best", "init" or a number.
+    fresh_head: bool = False  # Even where that run's would fit.
     freeze_torso: bool = False  # Only the heads learn.
     replay_dir: str | None = None  # Train offline on this, and play only to evaluate.
 

@@ -14,8 +14,6 @@ from replay.batch import Batch
 from replay.episodic_buffer import EpisodicBuffer
 from replay.returns import TRUNCATED, compute_episodic_return
 
-_CHUNK_STATES = 64
-
 
 @dataclasses.dataclass
 class _Step:
@@ -93,10 +91,9 @@ class Recorder:
         stack_size = agent.state_shape[-1]
         frames = observations.astype(agent.observation_dtype).reshape(count, *agent.frame_shape)
         # Blank frames come before the episode, and fill the last chunk so that one shape compiles.
-        padding = [(stack_size - 1, -count % _CHUNK_STATES)] + [(0, 0)] * len(agent.frame_shape)
+        padding = [(stack_size - 1, -count % xla.CHUNK_STATES)] + [(0, 0)] * len(agent.frame_shape)
         states = np.lib.stride_tricks.sliding_window_view(np.pad(frames, padding), stack_size, 0)
-        chunks = np.split(states, len(states) // _CHUNK_STATES)
-        return np.concatenate([self._values(agent.learner.state.params, c) for c in chunks])[:count]
+        return xla.in_chunks(self._values, agent.learner.state.params, states)[:count]
 
 
 def save(path: Path, buffer: EpisodicBuffer, gamma: float) -> float:

@@ -13,7 +13,7 @@ from absl import flags
 from replay.errors import SettingError
 from runner import cli, console
 from runner.reporting import load_report, page
-from runner.run_directory import explaining_write_errors
+from runner.writing import explaining_write_errors
 
 _NOTES_SHOWN = 10
 

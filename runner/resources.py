@@ -15,6 +15,7 @@ import runner
 from agents.base_agent import BaseAgent
 from replay import frames
 from replay.errors import SettingError
+from replay.machine import usable_cores
 from replay.storage import Tree
 from runner import console
 from runner.envs.factory import EnvFactory
@@ -30,7 +31,7 @@ _PROCESS_BYTES = 700e6  # Python, JAX and the compiled update.
 def describe_machine() -> Tree:
     """What floating-point results can depend on."""
     device = jax.devices()[0]
-    cores = len(psutil.Process().cpu_affinity()) if psutil.LINUX else psutil.cpu_count()
+    cores = usable_cores()
     kind = (
         f"{platform.machine()}, {cores} cores" if device.platform == "cpu" else device.device_kind
     )

@@ -1,16 +1,12 @@
 """Where a run keeps its files, and which of them say what the run is."""
 
-import contextlib
-import errno
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import numpy as np
 
 from replay import storage
-from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError
+from replay.errors import DamagedFileError, MissingFileError, SettingError
 from replay.storage import PathLike, Tree
 from runner.resolved_config import ResolvedConfig
 
@@ -28,11 +24,8 @@ CHANGEABLE = (
     "Runner.skip_damaged_replay",
     "Runner.wandb_project",
 )
-_LOCK_FILE = ".lock"
 _DESCRIBED = {"protocol", "spaces", "imports", "settings"}
 _WEIGHTS_FILE = "weights.{}.safetensors"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.ENOTDIR, errno.EISDIR)
 
 
 class RunDirectory:
@@ -66,17 +59,6 @@ class RunDirectory:
             hint = f" Runs inside it: {', '.join(inside[:5])}." if inside else ""
             raise MissingFileError(f"{path} is not a run: it has no run.json.{hint}")
         return directory
-
-    def is_in_use(self) -> bool:
-        if not (lock := self.root / _LOCK_FILE).exists():
-            return False
-        try:
-            with filelock.FileLock(lock, blocking=False):
-                return False
-        except filelock.Timeout:
-            return True
-        except PermissionError:  # Someone else's run.
-            return False
 
     def weights(self, iteration: int | str) -> Path:
         """`iteration` is a number, "init" or "best"."""
@@ -154,40 +136,3 @@ def _is_well_formed(description: Tree) -> bool:
                 and all("." in name and isinstance(text, str) for name, text in settings.items())
             )
     return False
-
-
-@contextlib.contextmanager
-def explaining_write_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in _NO_ROOM:
-            advice = "What was saved before is whole. Make room, and run the same command to go on."
-        elif error.errno in _NOT_WRITABLE and _is_within(error.filename, path):
-            advice = "Choose a place that you can write to."
-        else:
-            raise
-        raise UserError(f"Cannot write to {path}: {error.strerror}. {advice}") from None
-
-
-def _is_within(name: str | None, path: Path) -> bool:
-    """Tells our own failures from those of a user's code, which keep their traceback."""
-    failed, ours = Path(name or "").resolve(), path.resolve()
-    is_partial = failed == storage.partial_path(ours)
-    return bool(name) and (is_partial or failed.is_relative_to(ours) or ours.is_relative_to(failed))
-
-
-@contextlib.contextmanager
-def writing_to(folder: Path, lock_name: str = _LOCK_FILE) -> Iterator[None]:
-    """Keeps other processes out of `folder`, and explains a failure to write there."""
-    with explaining_write_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            # A sweep that looks whether the run is going holds the lock for an instant.
-            lock = filelock.FileLock(folder / lock_name, timeout=1).acquire()
-        except filelock.Timeout:
-            raise UserError(
-                f"Another process is working in {folder}. Stop it, or choose another directory."
-            ) from None
-        with lock:
-            yield

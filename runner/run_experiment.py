@@ -25,15 +25,17 @@ from runner import (
     wandb_sink,
     warm_start,
 )
-from runner.agent_factory import create_agent, load_agent, require_same_spaces
+from runner.agent_factory import create_agent, require_same_spaces
 from runner.agent_names import AGENTS
 from runner.checkpoints import has_save
 from runner.envs.emulators import find_game
 from runner.envs.factory import EnvFactory
 from runner.plan import Plan, Schedule
-from runner.run_directory import RunDirectory, writing_to
+from runner.run_directory import RunDirectory
+from runner.saved_agent import load_agent
 from runner.session import Parts, Session
 from runner.signals import StopSignals
+from runner.writing import writing_to
 
 __all__ = ["Runner", "create_agent", "create_runner", "load_agent", "load_gin_configs"]
 
@@ -71,6 +73,8 @@ class Runner(Plan):
         if self.agent.loss_fn or self.agent.auxiliary_losses or not is_stock:
             diagnostics.require_new_names(self.agent.check_loss(), "The loss")
         self._interventions = intervener.prepare(self.interventions)
+        intervener.Intervener(self.agent, self._interventions).rehearse()
+        diagnostics.rehearse(self.agent, self.diagnostics, self.diagnostic_states)
         self._offline_data = self._open_offline_data()
         if self.wandb_project:
             wandb_sink.library()
@@ -129,6 +133,10 @@ class Runner(Plan):
             )
         console.say(f"{outcome}. Results are in {directory.root}")
 
+    def without_effect(self) -> list[str]:
+        """The bindings that nothing in this run reads."""
+        return list(self._config.without_effect)
+
     def preview(self) -> str:
         """The resolved config, and the memory and disk that the run is expected to need."""
         memory, disk = console.size(self._needs.memory), console.size(self._needs.disk)
@@ -143,7 +151,13 @@ class Runner(Plan):
             raise SettingError("Runner.init_iteration needs --init_from, to say of which run.")
         # A run that has been saved no longer needs the one that it started from.
         if self.init_from is not None and not has_save(self._directory):
-            warm_start.load(agent, Path(self.init_from), self.init_iteration, self._envs.name)
+            warm_start.load(
+                agent,
+                Path(self.init_from),
+                self.init_iteration,
+                self._envs.name,
+                fresh_head=self.fresh_head,
+            )
         if self.freeze_torso:
             warm_start.freeze_torso(agent)
         return agent
@@ -152,6 +166,11 @@ class Runner(Plan):
         if self.replay_dir is None:
             offline.require_online()
             return None
+        if not self.evaluation_budget:
+            console.warn(
+                "With no evaluation, an offline run has no score. Bind create_runner.schedule = "
+                "'continuous_train_and_eval', or use runner.evaluate afterwards."
+            )
         return offline.OfflineData(self.agent, Path(self.replay_dir), self._envs.name)
 
     def _description(self) -> Tree:

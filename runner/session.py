@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import gin
 import numpy as np
 
 from agents import seeds
@@ -190,6 +191,12 @@ class Session:
         if row["loss"] is not None and not math.isfinite(row["loss"]):
             console.warn(
                 f"The loss is {row['loss']} in iteration {iteration}: training has diverged."
+            )
+        anneal_end = gin.get_bindings("create_optimizer").get("anneal_end")
+        if anneal_end and agent.updates > 1.01 * anneal_end:
+            console.warn(
+                f"The learning rate has been 0 since update {anneal_end:,.0f}, which is "
+                "create_optimizer.anneal_end. A longer run needs a larger one from its start."
             )
         is_best = self._score(row) > max(map(self._score, self._rows), default=-math.inf)
         self._rows.append(row)

@@ -14,9 +14,9 @@ from absl import flags
 
 from replay.errors import MissingFileError, SettingError, UserError
 from runner import cli, console
-from runner.run_directory import writing_to
 from runner.sweeps import grid, local, manifest, planning, slurm, status
 from runner.sweeps.manifest import PlannedRun
+from runner.writing import writing_to
 
 
 def _flags() -> flags.FlagValues:
@@ -25,7 +25,7 @@ def _flags() -> flags.FlagValues:
     values.text(
         "games", "Between commas: games, atari57, atari100k, atari5. Default: the config's."
     )
-    values.text("seeds", "Such as 0,1,2 or 0-4.", default="0")
+    values.text("seeds", "Such as 0,1,2 or 0-4. Default: the config's.")
     values.texts("grid", "A binding with a list of values, such as 'DQNAgent.gamma=[0.9, 0.99]'.")
     values.text("base_dir", "The sweep's directory. Default: runs/<config>.")
     values.count("jobs", "The most runs at once. Default: 1 here, and no cap on Slurm.")
@@ -60,7 +60,7 @@ def _sweep(options: flags.FlagValues) -> None:
         files,
         bindings,
         [None] if options.games is None else grid.games(cli.unquote(options.games)),
-        grid.seeds(cli.unquote(options.seeds)),
+        None if options.seeds is None else grid.seeds(cli.unquote(options.seeds)),
         grid.axes(list(map(cli.unquote, options.grid))),
     )
     runs = [
@@ -80,6 +80,10 @@ def _sweep(options: flags.FlagValues) -> None:
         return
 
     with writing_to(root, ".sweep.lock"):
+        restarted = {run.folder for run in due}  # Their earlier jobs no longer speak for them.
+        runs = [
+            new if new.folder in restarted else old for new, old in zip(planned, runs, strict=True)
+        ]
         manifest.add(root, runs)
         if executor:
             for array in slurm.submit(executor, root, due):
@@ -93,8 +97,8 @@ def _sweep(options: flags.FlagValues) -> None:
 
 
 def _statuses(root: Path, runs: list[PlannedRun]) -> dict[str, status.Status]:
-    queued = slurm.queued(root, runs)
-    return {run.folder: status.of(root, run, queued) for run in runs}
+    jobs = slurm.job_states(root, runs)
+    return {run.folder: status.of(root, run, jobs.get(run.slurm_job or "")) for run in runs}
 
 
 def _slurm_resources(options: flags.FlagValues) -> slurm.Resources | None:

@@ -23,7 +23,7 @@ def keep_copies(run: RunDirectory, modules: Iterable[str]) -> None:
     for name, source in _own_files(modules).items():
         code, copy = source.read_bytes(), run.modules / name
         if copy.exists() and copy.read_bytes() != code:
-            first, copy = copy, copy.with_suffix(f".{hashlib.sha256(code).hexdigest()[:8]}.py")
+            first, copy = copy, _later_version(copy, code)
             console.warn(
                 f"{source} has changed since the run started, so the run may differ from an "
                 f"unbroken one. It was {first}, and is now {copy}."
@@ -31,6 +31,22 @@ def keep_copies(run: RunDirectory, modules: Iterable[str]) -> None:
         if not copy.exists():
             with storage.atomic_write(copy) as file:
                 file.write(code)
+
+
+def warn_of_edits(run: RunDirectory, modules: Iterable[str]) -> None:
+    """The same weights in an edited network would give other results, and no error."""
+    for name, source in _own_files(modules).items():
+        if (copy := run.modules / name).exists() and source.exists():
+            code = source.read_bytes()
+            if copy.read_bytes() != code and not _later_version(copy, code).exists():
+                console.warn(
+                    f"{source} has changed since {run.root} was trained, so the results may be "
+                    f"wrong. --trust_code uses the run's own copy, {copy}."
+                )
+
+
+def _later_version(copy: Path, code: bytes) -> Path:
+    return copy.with_suffix(f".{hashlib.sha256(code).hexdigest()[:8]}.py")
 
 
 def _own_files(modules: Iterable[str]) -> dict[Path, Path]:
@@ -51,6 +67,15 @@ def folders_for_reading(run: RunDirectory) -> list[Path]:
     """Where the run says that its modules were. A stranger could name a place that came with it."""
     named = (Path(folder) for folder in run.description()["imports"].values() if folder)
     return [f for f in named if f == f.resolve() and not f.is_relative_to(run.root.resolve())]
+
+
+def folders_for_training(gin_file: Path | None) -> list[Path]:
+    """Beside the file, and for a run's own config where the run had them, then its copies."""
+    if gin_file is None:
+        return []
+    if gin_file == (run := RunDirectory(gin_file.parent)).config and run.run_json.exists():
+        return [gin_file.parent, *folders_for_reading(run), run.modules]
+    return [gin_file.parent]
 
 
 def import_module(module: str, folders: Sequence[Path], untrusted: Path | None) -> None:

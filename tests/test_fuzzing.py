@@ -11,7 +11,7 @@ import pytest
 
 from replay.errors import UserError
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from runner import agent_factory, checkpoints, resolved_config
+from runner import checkpoints, resolved_config, saved_agent
 from runner.analysis import states
 from runner.compat import checkpoints as dopamine_checkpoints
 from runner.compat import logs
@@ -88,7 +88,7 @@ def test_saves(run, trials):
 
 def test_a_runs_description_and_metrics(run, trials):
     def read():
-        agent_factory.SavedSpaces(**run.description()["spaces"])
+        saved_agent.SavedSpaces(**run.description()["spaces"])
         run.require_same_run(resolved_config.resolve({}))
         status.of(Path(), manifest.PlannedRun("run", [], 3, 1.0))
         load_report(["run"])

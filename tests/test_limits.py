@@ -54,8 +54,8 @@ def test_each_limit():
 
     bombs = {
         "pickle": ("episode_end_indices", zeros_gzip(b"\x80\x04", 3000)),
-        "count": ("add_count", zeros_gzip(npy_header(3 * 10**9), 3000)),
-        "column": ("$store$_action", zeros_gzip(npy_header(10**12), 1)),
+        "count": ("add_count", zeros_gzip(npy_header(25 * 10**8), 2500)),
+        "column": ("$store$_action", zeros_gzip(npy_header(10**11 + 1), 1) + bytes(10**8)),
     }
     for folder, (name, data) in bombs.items():
         write_shard(Path(folder), 0, np.zeros((9, 2), np.uint8))

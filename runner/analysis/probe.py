@@ -14,7 +14,6 @@ from replay.storage import Tree
 from runner.analysis import measures
 from runner.analysis.states import States
 
-_CHUNK_STATES = 64
 _NEARLY_ONE = 0.999
 
 
@@ -69,12 +68,7 @@ class Probe:
         )
 
     def _run(self, states: np.ndarray) -> Any:
-        params = self._agent.learner.state.params
-        chunks = [
-            self._forward(params, states[start : start + _CHUNK_STATES])
-            for start in range(0, len(states), _CHUNK_STATES)
-        ]
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
+        return xla.in_chunks(self._forward, self._agent.learner.state.params, states)
 
     def _summarise(
         self, params: Any, states: jax.Array

@@ -100,7 +100,9 @@ class Results:
         self, name: str, shape: tuple[int, ...], dtype: type, rows: Iterable[np.ndarray | None]
     ) -> None:
         """A row that is None becomes NaN."""
-        pieces = (np.full(shape[1:], np.nan if row is None else row, dtype) for row in rows)
+        pieces: Iterator[np.ndarray] = (
+            np.full(shape[1:], np.nan if row is None else row, dtype) for row in rows
+        )
         with storage.atomic_write(self.path(name)) as file:
             storage.write_npy(file, shape, dtype, pieces)
 

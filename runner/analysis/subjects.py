@@ -18,7 +18,7 @@ from replay.errors import (
     first_that_opens,
 )
 from replay.storage import Tree
-from runner import agent_factory, console, gin_files, metrics, resolved_config
+from runner import console, gin_files, metrics, resolved_config, saved_agent
 from runner.compat import checkpoints as dopamine_checkpoints
 from runner.compat import logs as dopamine_logs
 from runner.envs import atari_lib, emulators, gym_lib
@@ -103,10 +103,10 @@ def _open_ours(run: RunDirectory, hints: Hints) -> Subject:
     game, own = description["protocol"]["game"], description["settings"]
     if hints.game and not emulators.same_game(hints.game, game):
         raise SettingError(f"--game is {hints.game}, and the run in {run.root} played {game}.")
-    with agent_factory.configured_as(
+    with saved_agent.configured_as(
         run, hints.gin_files, hints.gin_bindings, trust_code=hints.trust_code
     ):
-        agent = agent_factory.build_agent(run)
+        agent = saved_agent.build_agent(run)
         dataset = gin.get_bindings("Runner").get("replay_dir")
         if hints.gin_files or hints.gin_bindings:
             config = resolved_config.resolve({})

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import warnings
 from typing import Any
 
 from agents.settings import NonNegative, PositiveCount, check
@@ -14,6 +15,7 @@ from runner.gin_statements import Binding, Import, Macro, Reference, Statement, 
 _CLASSES = theirs.AGENT_CLASSES | theirs.OTHER_CLASSES
 _SHARED_NAMES = ("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", "create_optimizer")
 _FORKS = "If a fork added it, docs/extending.md shows how to bring it along."
+_OLD_REPLAY = "dopamine.replay_memory."
 _ATARI = "create_atari_environment"
 
 
@@ -53,6 +55,7 @@ class _Source:
     def __init__(self, statements: list[Statement], files: set[Any]) -> None:
         self._files = files
         self._imports = [s for s in statements if isinstance(s, Import) and _is_needed(s)]
+        self._modules = [s.module for s in statements if isinstance(s, Import)]
         self._bindings = [s for s in statements if isinstance(s, Binding)]
         self._macros = {b.name: b.value for b in self._bindings if not b.parameter}
         self._latest = {(_last(b.owner), b.parameter): b for b in self._bindings if not b.scope}
@@ -69,6 +72,15 @@ class _Source:
             return _CLASSES.get(owner, {}).get(parameter, default)
         self._where = binding.where
         return replace_names(binding.value, self._spelt_out)
+
+    def take_last(self, *names: tuple[str, str]) -> Any:
+        """Of settings that mean the same, the one bound last. If none is, the first's default."""
+        values = {name: self.take(*name) for name in names}
+        bound = [key for b in self._bindings if (key := (_last(b.owner), b.parameter)) in values]
+        return values[bound[-1] if bound and bound[-1] in self._latest else names[0]]
+
+    def imports(self, package: str) -> bool:
+        return any(module.startswith(package) for module in self._modules)
 
     def refuse(self, owner: str, parameter: str, reason: str) -> SettingError:
         binding = self._latest.get((owner, parameter))
@@ -91,7 +103,8 @@ class _Source:
             is_theirs = owner in _CLASSES and (
                 binding.file in self._files or owner not in _SHARED_NAMES
             )
-            if parameter in theirs.MEANINGLESS or (is_theirs and parameter in _CLASSES[owner]):
+            is_idle = parameter in theirs.MEANINGLESS and owner in (*_CLASSES, *theirs.SAME_HERE)
+            if is_idle or (is_theirs and parameter in _CLASSES[owner]):
                 ignored.append(f"{owner}.{parameter}")
             elif is_theirs:
                 hint = suggestion(parameter, _CLASSES[owner]) or f" {_FORKS}"
@@ -216,6 +229,8 @@ class _Translator:
                 ours, options["order"] = "FourierNetwork", options.pop("fourier_basis_order")
         else:
             ours = settings["network"].name  # Ours, or a user's own. If neither, binding says so.
+        if "noisy" in options:
+            options["noisy"] = source.take_last((self._owners["noisy"], "noisy"), (ours, "noisy"))
         if options.get("noisy"):  # The noise explores.
             settings |= {"epsilon_fn": Reference("identity_epsilon"), "epsilon_train": 0.0}
         if ours != settings["network"].name:
@@ -227,7 +242,8 @@ class _Translator:
         values = {name: self._source.take("create_optimizer", name) for name in sorted(names)}
         values["name"], steps = self._settings.pop("optimizer"), values.pop("anneal_steps")
         values["anneal_end"] = steps if values.pop("anneal_learning_rate") else None
-        values["centered"] = values["centered"] and values["name"] == "rmsprop"
+        if values["name"] != "rmsprop" and not self._source.binds("create_optimizer", "name"):
+            values["centered"] = False
         self._source.bind("create_optimizer", **values)
 
     def _tensorflow_optimizer(self) -> None:
@@ -256,6 +272,13 @@ class _Translator:
         settings["updates_per_period"] = settings.pop("num_updates_per_train_step", 1)
         if not self._is_jax:
             settings["loss_type"] = "huber"
+        is_undated = self._agent is theirs.AGENTS["jax_dqn"] and self._source.imports(_OLD_REPLAY)
+        if is_undated and not self._source.binds("JaxDQNAgent", "loss_type"):
+            warnings.warn(
+                "JaxDQNAgent.loss_type is taken for 'mse'. If this file is from before April 2022, "
+                "bind it to 'huber', which was Dopamine's default then.",
+                stacklevel=1,
+            )
         if "distributional" in settings:
             settings["loss_type"] = "mse" if settings.pop("mse_loss") else "huber"
             if not settings.pop("distributional"):
@@ -270,11 +293,9 @@ class _Translator:
 
     def _replay(self) -> None:
         source, buffer = self._source, self._agent.buffer
-        size = {name: source.take(buffer, name) for name in _CLASSES[buffer]}
-        if self._is_jax:
-            for ours, name in (("replay_capacity", "max_capacity"), ("batch_size", "batch_size")):
-                size[ours] = source.take("ReplayBuffer", name, size[ours])
-        source.bind("ReplayBuffer", **size)
+        for ours, newer in {"replay_capacity": "max_capacity", "batch_size": "batch_size"}.items():
+            names = [(buffer, ours), *[("ReplayBuffer", newer)] * self._is_jax]
+            source.bind("ReplayBuffer", **{ours: source.take_last(*names)})
         sampler = "PrioritizedSamplingDistribution"
         if source.binds(sampler, "max_capacity"):  # It only has to match the buffer's.
             self._number(sampler, "max_capacity", PositiveCount)

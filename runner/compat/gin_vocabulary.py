@@ -157,7 +157,9 @@ TF_DQN_OPTIMIZER: Defaults = {"name": "rmsprop", "learning_rate": 2.5e-4, "beta2
 }
 TF_RAINBOW_OPTIMIZER: Defaults = {"name": "adam", "learning_rate": 2.5e-4, "eps": 3.125e-4}
 
-# Of any class. They concern TensorFlow or its files, or we read them from the environment.
+SAME_HERE = ("Runner", "ReplayBuffer", "create_agent", "create_gym_environment")
+
+# Of any of its classes. They concern TensorFlow or files, or come from the environment here.
 MEANINGLESS = {
     *("tf_device", "use_staging", "debug_mode", "use_new_replay_buffer", "use_legacy_gym"),
     *("observation_shape", "observation_dtype", "max_sample_attempts", "compress"),

@@ -1,5 +1,6 @@
 """Dopamine's logs: `logs/log_N`, `metrics/pickle/pickle_N.pkl`, and its published curves."""
 
+import contextlib
 import json
 import math
 import pickle
@@ -42,26 +43,32 @@ def _statistics(row: Tree) -> Tree:
 
 
 def find(run: Path) -> list[Path]:
-    """A run's logs in both formats, the newest first. Each holds every iteration up to its own."""
+    """A run's logs, the newest first. The first format is preferred, since it counts steps."""
     places = [(run, _LOG_FILE), (run / "logs", _LOG_FILE), (run / "metrics/pickle", _METRICS_FILE)]
-    found = [item for place in places for item in storage.numbered_files(*place).items()]
-    return [path for _, path in sorted(found, key=lambda item: -item[0])]
+    found = next(filter(None, (storage.numbered_files(*place) for place in places)), {})
+    return list(reversed(found.values()))
 
 
 def read(run: Path, warn: Callable[[str], None]) -> list[Tree]:
     """Rows like those of metrics.jsonl, one for each iteration from 0, with "train_steps" too."""
     paths = find(run)
-    return first_that_opens(_read, paths, warn) if paths else []
+    rows = first_that_opens(_read, paths, warn) if paths else {}
+    # A log_N holds all iterations so far. The other format starts again on a resume.
+    for path in (path for path in paths if path.suffix == ".pkl"):
+        with contextlib.suppress(DamagedFileError):
+            rows = _read(path) | rows
+    return [{"iteration": number, **rows.get(number, {})} for number in _up_to_last(rows)]
 
 
-def _read(path: Path) -> list[Tree]:
+def _read(path: Path) -> dict[int, Tree]:
     with path.open("rb") as file:
         log = safe_pickle.load(file, path)
     try:
         rows = {int(name.removeprefix("iteration_")): _row(log[name]) for name in log}
-        return [{"iteration": number, **rows.get(number, {})} for number in _up_to_last(rows)]
+        _up_to_last(rows)
     except (AttributeError, ValueError, TypeError, LookupError, OverflowError):
         raise DamagedFileError(f"{path} is not a Dopamine log.") from None
+    return rows
 
 
 def _row(statistics: Tree) -> Tree:

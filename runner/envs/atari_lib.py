@@ -75,7 +75,7 @@ def create_atari_environment(
 
 def stacked_atari_environment(game: str) -> gymnasium.Env[np.ndarray, int]:
     """Sticky-action Atari for other people's agents: (84, 84, 4) stacks and float32 rewards."""
-    env: gymnasium.Env[Any, int] = AtariEnv(AtariProtocol(game_named(game), True, False, 0, 4))
+    env: gymnasium.Env[Any, int] = AtariEnv(AtariProtocol(game_named(game)))
     env = wrappers.TimeLimit(env, MAX_EPISODE_STEPS)
     env = wrappers.FrameStackObservation(env, 4, padding_type="zero")
     space = gymnasium.spaces.Box(0, 255, (FRAME_SIZE, FRAME_SIZE, 4), np.uint8)

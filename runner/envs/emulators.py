@@ -14,6 +14,7 @@ from ale_py.registration import rom_id_to_name
 from ale_py.vector_env import AtariVectorEnv
 
 from replay.errors import SettingError, suggestion
+from replay.machine import usable_cores
 from runner.envs.vector import Step
 
 FRAME_SIZE = 84
@@ -48,10 +49,10 @@ def game_named(name: str) -> str:
 @dataclasses.dataclass(frozen=True)
 class AtariProtocol:
     game: str
-    sticky_actions: bool
-    terminal_on_life_loss: bool
-    max_start_noops: int
-    frame_skip: int
+    sticky_actions: bool = True
+    terminal_on_life_loss: bool = False
+    max_start_noops: int = 0
+    frame_skip: int = 4
     frame_size: int = FRAME_SIZE
 
     def describe(self) -> dict[str, Any]:
@@ -67,6 +68,7 @@ class Emulators:
         self._ale = AtariVectorEnv(
             _ROM_IDS[protocol.game],
             num_envs,
+            num_threads=min(num_envs, usable_cores()),  # Its default counts the whole machine's.
             repeat_action_probability=0.25 if protocol.sticky_actions else 0.0,
             frameskip=protocol.frame_skip,
             noop_max=protocol.max_start_noops + 1,  # Its bound is exclusive.
@@ -110,4 +112,4 @@ class Emulators:
         return frames.reshape(self._batch_shape)
 
     def close(self) -> None:
-        self._ale.close()
+        vars(self).pop("_ale", None)  # Its threads end only when it is freed.

@@ -38,7 +38,7 @@ def create_gym_environment(
     except gymnasium.error.UnregisteredEnv:
         hint = suggestion(env_id, gymnasium.registry)
         raise SettingError(f"Gymnasium has no environment called {env_id!r}.{hint}") from None
-    except (gymnasium.error.Error, ModuleNotFoundError) as error:
+    except (gymnasium.error.Error, ImportError) as error:
         raise SettingError(f"Gymnasium cannot make {env_id!r}: {error}") from None
 
 

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 from collections.abc import Iterable
 
+from agents import gin_state
+from runner import resolved_config, run_experiment  # noqa: F401, as it defines our gin names.
 from runner.reporting.runs import Run
 
 _UNSET = "unset"
@@ -28,12 +30,15 @@ def group(runs: Iterable[Run], notes: list[str]) -> list[Group]:
 
 
 def _split(agent: str, runs: list[Run], notes: list[str]) -> list[Group]:
-    # A setting that only some runs have, and with one value, follows from another or is new.
-    values = collections.defaultdict(set)
+    values = collections.defaultdict(list)
     for run in runs:
         for name, value in run.settings.items():
-            values[name].add(value)
-    names = [name for name in values if len(values[name]) > 1]
+            values[name].append(value)
+    names = [
+        name
+        for name, found in sorted(values.items(), key=lambda item: -len(item[1]))
+        if len(set(found)) > 1 or (len(found) < len(runs) and found[0] != _our_default(name))
+    ]
     by_values = collections.defaultdict(list)
     for run in runs:
         by_values[tuple(run.settings.get(name, _UNSET) for name in names)].append(run)
@@ -48,6 +53,14 @@ def _split(agent: str, runs: list[Run], notes: list[str]) -> list[Group]:
         )
         for own, members in zip(settings, by_values.values(), strict=True)
     ]
+
+
+def _our_default(name: str) -> str | None:
+    """A run of an earlier release lacks later settings, and behaves as their defaults do."""
+    owner, parameter = name.rsplit(".", 1)
+    ours = [n for n in gin_state.matches(owner) if n.startswith(("agents.", "runner."))]
+    defaults = gin_state.defaults(ours[0]) if ours else {}
+    return resolved_config.as_text(defaults[parameter]) if parameter in defaults else None
 
 
 def _fewest_that_tell_apart(settings: list[dict[str, str]], names: list[str]) -> dict[str, str]:

@@ -99,7 +99,7 @@ def _mixed_protocols(grouped: list[Group]) -> Iterator[str]:
     for name in dict.fromkeys(itertools.chain(*atari.values())):
         labels: dict[str, list[str]] = {}
         for label, protocol in atari.items():
-            labels.setdefault(str(protocol.get(name)), []).append(label)
+            labels.setdefault(str(protocol.get(name, "as in training")), []).append(label)
         if len(labels) > 1:
             sides = "; ".join(f"{value} for {' and '.join(same)}" for value, same in labels.items())
             yield f"Mixed protocols, so scores are not comparable: {name} is {sides}."

@@ -51,35 +51,44 @@ class Run:
 
 def find(paths: Sequence[Path], notes: list[str]) -> list[Run]:
     """Every run in these folders. What is missing, unfinished or unreadable goes in `notes`."""
-    runs, seen = [], set()
-    for path in paths:
-        if not path.is_dir():
-            raise MissingFileError(f"There is no directory {path}.")
-        top = path.parent if path.name in ("logs", "checkpoints") else path
-        count = 0
-        for name, children, _ in os.walk(top, followlinks=True):
-            children.sort()
-            folder = Path(name)
-            is_ours = RunDirectory(folder).run_json.exists()
-            is_run = is_ours or dopamine_logs.find(folder)
-            count += bool(
-                is_run or folder.resolve() in seen or (folder / manifest.FILE_NAME).exists()
-            )
-            if is_run or folder.resolve() in seen:
-                children.clear()
-            if folder.resolve() in seen:
-                continue
-            seen.add(folder.resolve())
-            try:
-                if is_run:
-                    runs.append(_ours(folder, notes) if is_ours else _dopamines(folder, top, notes))
-                else:
-                    notes += _not_started(folder)
-            except UserError as error:
-                notes.append(f"Left out: {error.message}")
-        if not count:
-            raise MissingFileError(f"{path} holds no run: no run.json, and no logs of Dopamine's.")
+    tops = [path.parent if _is_part_of_run(path) else path for path in paths]
+    folders = {f.resolve(): f for top in reversed(tops) for f in _runs_and_sweeps(top)}
+    # Dopamine's runs are named by their paths, from the last folder that all the given ones share.
+    origin = Path(os.path.commonpath([top.resolve() for top in tops or [Path()]])).parent
+    runs = []
+    for folder in sorted(folders.values()):
+        try:
+            if RunDirectory(folder).run_json.exists():
+                runs.append(_ours(folder, notes))
+            elif dopamine_logs.find(folder):
+                runs.append(_dopamines(folder, origin, notes))
+            else:
+                notes += _not_started(folder)
+        except UserError as error:
+            notes.append(f"Left out: {error.message}")
     return runs
+
+
+def _is_part_of_run(path: Path) -> bool:
+    is_logs = path.name == "logs" and any(log.parent == path for log in dopamine_logs.find(path))
+    return is_logs or RunDirectory.around(path).root != path
+
+
+def _runs_and_sweeps(top: Path) -> list[Path]:
+    if not top.is_dir():
+        raise MissingFileError(f"There is no directory {top}.")
+    found, seen = [], set()
+    for name, children, files in os.walk(top, followlinks=True):
+        folder = Path(name)
+        is_run = "run.json" in files or dopamine_logs.find(folder)
+        if is_run or manifest.FILE_NAME in files:
+            found.append(folder)
+        if is_run or folder.resolve() in seen:
+            children.clear()
+        seen.add(folder.resolve())
+    if not found:
+        raise MissingFileError(f"{top} holds no run: no run.json, and no logs of Dopamine's.")
+    return found
 
 
 def _not_started(folder: Path) -> Iterator[str]:
@@ -110,7 +119,7 @@ def _ours(folder: Path, notes: list[str]) -> Run:
             series | _analysed(folder, len(rows), notes),
             int(description["seed"]),
             settings,
-            {name: protocol[name] for name in _STANDARD_PROTOCOL if name in protocol},
+            _protocol(protocol, bound),
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedFileError(f"{folder} has a damaged run.json or metrics ({error}).") from None
@@ -118,6 +127,17 @@ def _ours(folder: Path, notes: list[str]) -> Run:
         state = "Unfinished, or stopped at its successful_score" if stops_early else "Unfinished"
         notes.append(f"{state}: {folder} has {len(rows)} of {planned} iterations.")
     return run
+
+
+def _protocol(described: Tree, bound: dict[str, str]) -> Tree:
+    protocol = {name: described[name] for name in _STANDARD_PROTOCOL if name in described}
+    for name, value in list(protocol.items()):  # A scope gives evaluation settings of its own.
+        scoped = (
+            text for n, text in bound.items() if n.endswith(f"/create_atari_environment.{name}")
+        )
+        if (other := next(scoped, str(value))) != str(value):
+            protocol[f"{name} in evaluation"] = other
+    return protocol
 
 
 def _analysed(folder: Path, iterations: int, notes: list[str]) -> dict[str, np.ndarray]:
@@ -136,12 +156,12 @@ def _analysed(folder: Path, iterations: int, notes: list[str]) -> dict[str, np.n
     return series
 
 
-def _dopamines(folder: Path, top: Path, notes: list[str]) -> Run:
+def _dopamines(folder: Path, origin: Path, notes: list[str]) -> Run:
     """Its logs say neither the game nor the settings, so its path has to."""
     rows = dopamine_logs.read(folder, notes.append)
     if not rows:
         raise MissingFileError(f"{folder} has logged no iteration.")
-    place = Path(top.resolve().name, folder.relative_to(top))
+    place = Path(os.path.relpath(folder.resolve(), origin))
     named = (find_game(word) for part in reversed(folder.resolve().parts) for word in _words(part))
     game = next(filter(None, named), None)
     steps = _column(rows, "train_steps")
@@ -152,6 +172,8 @@ def _dopamines(folder: Path, top: Path, notes: list[str]) -> Run:
     with np.errstate(all="ignore"):
         hours = np.cumsum(steps / _column(rows, "train_steps_per_second")) / 3600
     label = _shared_part(place, game)
+    if game and not any(find_game(word) for part in place.parts for word in _words(part)):
+        notes.append(f"{folder} is taken for {game}, after a folder above it.")
     if game is None:
         notes.append(f"The path {folder} names no Atari game, so it is shown under its own name.")
     series = _returns(rows) | _analysed(folder, len(rows), notes)
@@ -167,13 +189,12 @@ def _words(name: str) -> list[str]:
 
 
 def _shared_part(path: Path, game: str | None) -> Path:
-    """`path` without the game's name and the run's number."""
-    letters = r"[\W_]?".join(map(re.escape, game or ""))
-    parts = [re.sub(rf"(?i)[_-]?{letters}", "", part) if game else part for part in path.parts]
-    number = r"(?i)^\d+$|(^|[_-])(seed|run)[_=-]?\d+"
-    parts = [part for part in (re.sub(number, "", part) for part in parts) if part]
-    if parts and re.search(r"[_-]\d{1,3}$", path.name):
-        parts[-1] = re.sub(r"[_-]\d{1,3}$", "", parts[-1])
+    """`path` without the game's name and the run's number. Any other number may be a setting."""
+    name, text = r"[\W_]?".join(map(re.escape, game or "")) or "(?!)", path.as_posix()
+    numbers = (r"()(?<![a-z])(?:seed|run)[_=-]?\d+", r"(^|/)\d+$", rf"({name})[/_-]\d+(?=/|$)")
+    if number := next((n for n in numbers if re.search(n, text, re.IGNORECASE)), None):
+        text = re.sub(number, r"\1", text, flags=re.IGNORECASE)
+    parts = re.sub(rf"[_-]?{name}", "", text, flags=re.IGNORECASE).split("/")
     return Path(*(part.strip("_-") for part in parts))
 
 

@@ -10,6 +10,7 @@ from replay.errors import SettingError
 from runner import cli, gin_statements
 from runner.envs.emulators import find_game
 from runner.envs.games import GAME_SETS
+from runner.gin_statements import Binding
 
 MAX_RUNS = 50_000
 _LONGEST_NAME = 60
@@ -19,6 +20,7 @@ _HAVE_FLAGS = {"seed": "--seeds", "game_name": "--games", "environment_name": "-
 class Choice(NamedTuple):
     """One value of one --grid."""
 
+    name: str
     binding: str
     folder: str
 
@@ -48,22 +50,20 @@ def axes(grids: Sequence[str]) -> list[list[Choice]]:
     """The choices of each `binding=[a, b]`."""
     found: dict[str, list[Choice]] = {}
     for text in grids:
-        match gin_statements.read([], [text]):
-            case [gin_statements.Binding(value=[_, *_] as values) as binding] if (
-                type(values) is list
-            ):
-                pass
-            case _:
-                raise SettingError(
-                    f"--grid is {text!r}, and must be like 'Runner.num_envs=[1, 8]'."
-                )
+        statements = gin_statements.read([], [text])
+        binding = statements[0] if len(statements) == 1 else None
+        if not isinstance(binding, Binding) or type(binding.value) is not list:
+            raise SettingError(f"--grid is {text!r}, and must be like 'Runner.num_envs=[1, 8]'.")
+        if not (values := binding.value):
+            raise SettingError(f"--grid is {text!r}, and must be like {binding.name}=[a, b].")
         if binding.name in found:
             raise SettingError(f"Two --grid flags set {binding.name}. Make them one list.")
         if binding.parameter in _HAVE_FLAGS:
             raise SettingError(f"Vary {binding.name} with {_HAVE_FLAGS[binding.parameter]}.")
         texts = dict.fromkeys(map(repr, values))
         found[binding.name] = [
-            Choice(f"{binding.name} = {text}", _folder(binding.name, text)) for text in texts
+            Choice(binding.name, f"{binding.name} = {text}", _folder(binding.name, text))
+            for text in texts
         ]
     return list(found.values())
 

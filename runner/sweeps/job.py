@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from replay import storage
-from runner.run_directory import RunDirectory
 from runner.sweeps.manifest import PlannedRun
+from runner.writing import is_in_use
 
 LOG_FILE, ERROR_FILE = "train.log", "error.txt"
 
@@ -23,14 +23,13 @@ _LOG_TAIL_BYTES = 4_000
 class Job:
     def __init__(self, root: Path, run: PlannedRun) -> None:
         self.root, self.run = root.resolve(), run
-        self._directory = RunDirectory(self.root / run.folder)
         self._process: psutil.Popen | None = None
         self._is_stopping = False
 
     def train(self) -> bool:
         """Returns False if it was stopped. A failure is left in error.txt."""
-        folder = self._directory.root
-        while self._directory.is_in_use() and not self._is_stopping:
+        folder = self.root / self.run.folder
+        while is_in_use(folder) and not self._is_stopping:
             time.sleep(1)  # A run can outlive the sweep that started it.
         if self._is_stopping:
             return False
@@ -55,9 +54,10 @@ class Job:
             if self._process:
                 self._process.terminate()
 
-    def wait(self) -> None:
-        if self._process:
-            self._process.wait()
+    def wait(self, seconds: float) -> None:
+        with contextlib.suppress(psutil.TimeoutExpired):
+            if self._process:
+                self._process.wait(seconds)
 
 
 def _cause(log: Path, status: int) -> str:

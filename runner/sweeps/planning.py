@@ -17,14 +17,19 @@ def plan(
     gin_files: Sequence[Path],
     gin_bindings: Sequence[str],
     games: Sequence[str | None],
-    seeds: Sequence[int],
+    seeds: Sequence[int] | None,
     axes: list[list[grid.Choice]],
 ) -> list[PlannedRun]:
     """Ordered by seed, so that a sweep that is cut short has every game and setting."""
+    if seeds is None:
+        load_gin_configs(gin_files, gin_bindings)
+        seeds = [flag_bindings.runner_setting("seed")]
     grid.require_size(len(games), len(seeds), *map(len, axes))
     files = [gin_statements.find(name).resolve() for name in gin_files]
     pairs = list(itertools.product(itertools.product(*axes), games))
     runs: dict[int, list[PlannedRun]] = {seed: [] for seed in seeds}
+
+    read: set[str] = set()
 
     def status() -> tuple[float, str]:
         done = len(runs[seeds[0]])
@@ -48,6 +53,8 @@ def plan(
                 seed = next(begun, seeds[0])  # One that has begun also checks the resume.
                 flag_bindings.bind_seed(seed)
                 runner = create_runner(root / folders[seed])
+                unread = set(map(_last_parts, runner.without_effect()))
+                read |= {c.name for c in choices if _last_parts(c.name) not in unread}
             except UserError as error:
                 case = ", ".join([*(c.binding for c in choices), *([game] if game else [])])
                 raise SettingError(f"With {case}: " * bool(case) + error.message) from None
@@ -55,4 +62,11 @@ def plan(
                 limits = runner.num_iterations, runner.successful_score
                 runs[seed].append(PlannedRun(str(folder), [*flags, f"--seed={seed}"], *limits))
             tick()
+    if idle := [first.name for first, *_ in axes if first.name not in read]:
+        raise SettingError(f"No run reads {idle[0]}, so its --grid would only repeat them.")
     return list(itertools.chain(*runs.values()))
+
+
+def _last_parts(name: str) -> str:
+    """A binding's name without the modules that may come before it."""
+    return ".".join(name.split(".")[-2:])

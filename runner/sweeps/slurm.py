@@ -4,6 +4,7 @@ import dataclasses
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +21,6 @@ _ARRAY_SIZE = 1_000  # Slurm's MaxArraySize is 1,001 unless a site raises it.
 _WARNING_SECONDS = 120  # A save takes seconds, or a minute on a busy shared disk.
 _MOST_TIMEOUTS = 1_000
 _SECONDS_FOR_SLURM_TO_ACT = 900
-_IN_QUEUE = ("PENDING", "RUNNING", "REQUEUED", "PREEMPTED", "SUSPENDED", "RESIZING")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,7 @@ class Resources:
             "partition": self.partition,
             "time": self.minutes,
             "cpus_per_task": self.cpus,
-            "mem": f"{self.memory_gb}G",
+            "mem": None if more.keys() & {"mem_per_cpu", "mem_per_gpu"} else f"{self.memory_gb}G",
             "gpus_per_node": self.gpus or None,
             "ntasks_per_node": 1,
             "array_parallelism": self.at_once or _ARRAY_SIZE,
@@ -96,7 +96,7 @@ class Requeueing:
 
     def checkpoint(self) -> Any:
         self._job.ask_to_stop()
-        self._job.wait()
+        self._job.wait(0.8 * _WARNING_SECONDS)  # Better requeued from an older save than not.
         return _submitit().helpers.DelayedSubmission(Requeueing(self._job.root, self._job.run))
 
 
@@ -112,7 +112,7 @@ def batch_script(root: Path, count: int, resources: Resources) -> str:
 
 
 def executor(root: Path, resources: Resources) -> Any:
-    if not shutil.which("srun"):
+    if not all(map(shutil.which, ("srun", "sbatch"))):
         raise SettingError("--slurm needs srun and sbatch, and they are not on this machine.")
     made = _submitit().SlurmExecutor(root.resolve() / _FOLDER, max_num_timeout=_MOST_TIMEOUTS)
     made.update_parameters(**resources.parameters(root))
@@ -121,24 +121,32 @@ def executor(root: Path, resources: Resources) -> Any:
 
 def submit(executor: Any, root: Path, runs: Sequence[PlannedRun]) -> Iterator[list[PlannedRun]]:
     """Yields each array's runs, with their jobs."""
+    failures = _submitit().core.utils
     for start in range(0, len(runs), _ARRAY_SIZE):
         array = runs[start : start + _ARRAY_SIZE]
         try:
             jobs = executor.submit_array([Requeueing(root, run) for run in array])
-        except _submitit().core.utils.FailedJobError as error:
-            raise UserError(f"Slurm refused the jobs: {error}") from None
+        except (failures.FailedJobError, failures.FailedSubmissionError) as error:
+            raise UserError(f"Submitting the jobs failed: {error}") from None
         pairs = zip(array, jobs, strict=True)
         yield [dataclasses.replace(run, slurm_job=job.job_id) for run, job in pairs]
 
 
-def queued(root: Path, runs: Iterable[PlannedRun]) -> set[str]:
-    """The jobs among these that Slurm has yet to finish, by its accounting."""
+def job_states(root: Path, runs: Iterable[PlannedRun]) -> dict[str, str]:
+    """For each job that Slurm knows: "queued", or as its accounting says that it ended."""
     ids = [run.slurm_job for run in runs if run.slurm_job]
-    if not ids or not shutil.which("sacct"):
-        return set()
-    jobs = [_submitit().SlurmJob(root / _FOLDER, job_id) for job_id in ids]
-    jobs[0].watcher.update()
-    return {job.job_id for job in jobs if job.state.split()[0] in _IN_QUEUE}
+    if not ids or not shutil.which("squeue"):
+        return {}
+    command = ["squeue", "--noheader", "--all", "--array", "--format=%i"]
+    listing = subprocess.run(command, capture_output=True, text=True)
+    if listing.returncode:
+        raise UserError(f"squeue failed, so the jobs' states are unknown: {listing.stderr.strip()}")
+    states = dict.fromkeys(set(ids) & set(listing.stdout.split()), "queued")
+    if (ended := [job for job in ids if job not in states]) and shutil.which("sacct"):
+        jobs = [_submitit().SlurmJob(root / _FOLDER, job) for job in ended]
+        jobs[0].watcher.update()
+        states |= {job.job_id: job.state for job in jobs if job.state != "UNKNOWN"}
+    return states
 
 
 def _submitit() -> Any:

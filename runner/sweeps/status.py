@@ -1,7 +1,7 @@
 """How far each run of a sweep is, as its files tell."""
 
 import collections
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -15,6 +15,7 @@ from runner import metrics
 from runner.run_directory import RunDirectory
 from runner.sweeps.job import ERROR_FILE
 from runner.sweeps.manifest import PlannedRun
+from runner.writing import is_in_use
 
 State = Literal["done", "running", "queued", "failed", "stopped", "not started"]
 
@@ -29,7 +30,7 @@ class Status(NamedTuple):
         return f"{self.state}, {self.progress} iterations. {self.error}".rstrip()
 
 
-def of(root: Path, run: PlannedRun, queued_jobs: Collection[str] = ()) -> Status:
+def of(root: Path, run: PlannedRun, job_state: str | None = None) -> Status:
     directory = RunDirectory(root / run.folder)
     error_file = directory.root / ERROR_FILE
     error = error_file.read_text("utf-8", "replace").strip() if error_file.exists() else ""
@@ -43,12 +44,13 @@ def of(root: Path, run: PlannedRun, queued_jobs: Collection[str] = ()) -> Status
     state: State = "stopped" if directory.run_json.exists() else "not started"
     if len(rows) >= run.num_iterations or (target is not None and scores and max(scores) >= target):
         state = "done"
-    elif directory.is_in_use():
+    elif is_in_use(directory.root):
         state = "running"
-    elif run.slurm_job in queued_jobs:
+    elif job_state == "queued":
         state = "queued"
-    elif error:
+    elif error or job_state:
         state = "failed"
+        error = error or f"Job {run.slurm_job} ended as {job_state}. Its log is in {root}/slurm."
     return Status(state, f"{len(rows)}/{run.num_iterations}", scores[-1] if scores else None, error)
 
 

@@ -131,3 +131,18 @@ def test_an_intervention_that_changes_a_shape_is_refused():
 
     with pytest.raises(SettingError, match="Pruner must return a LearnerState of the shapes"):
         Intervener(trained(SmallNetwork), [Pruner()]).catch_up()
+
+
+def test_resets_count_streams_side_by_side_as_one_layer():
+    agent = trained(
+        functools.partial(
+            agents.ImpalaNetwork, hidden_units=2, width=1, pooled_size=1, dueling=True
+        )
+    )
+    _, before, after, _ = intervene(agent, Resets(period=10, num_layers=2, perturb=0))
+    changed = {
+        n
+        for n, layer in after.params.items()
+        if (layer["kernel"] != before.params[n]["kernel"]).any()
+    }
+    assert changed == {"dense_0", "dense_1", "head", "value_head"}

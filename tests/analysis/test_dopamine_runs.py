@@ -95,7 +95,7 @@ def test_an_atari_rainbow_is_told_by_its_weights(capsys):
     )
     assert attempt("run", "--debug_mode", "--game=Breakout") == 1
     assert (
-        "306 outputs, which is not 51 or 201 for each action for Breakout's 4"
+        "306 outputs, which is not 51 or 201 or 200 for each action for Breakout's 4"
         in capsys.readouterr().err
     )
 

@@ -179,3 +179,37 @@ def test_the_real_files_render_in_chromium_without_an_error(dopamine_files):
     assert (
         "CONSOLE" not in shown.stderr
     )  # The page's policy would log any request, as it blocks it.
+
+
+def test_only_a_runs_number_makes_it_a_seed():
+    log = {"iteration_0": {"train_average_return": [1.0], "train_episode_lengths": [9]}}
+    folders = ["dqn/Pong/1", "dqn/Pong/2", "c51/Pong/1", "Pong/lr_1e-4", "Pong/lr_1e-5"]
+    folders += ["32/Pong/1", "512/Pong/1", "iqn_seed1_pong", "iqn_seed2_pong"]
+    for folder in folders:
+        dump(f"a/{folder}/logs/log_0", log)
+    groups = load_report([f"a/{folder}/logs" for folder in folders]).groups
+    assert {group.label.removeprefix("Dopamine a/"): len(group.runs) for group in groups} == {
+        **{"dqn": 2, "iqn": 2},
+        **dict.fromkeys(["c51", "lr_1e-4", "lr_1e-5", "32", "512"], 1),
+    }
+
+
+def test_a_setting_that_some_runs_lack_splits_them_unless_it_is_our_default():
+    for seed, settings in enumerate([{}, {"DQNAgent.overlap": "False"}, {"Mine.trick": "True"}]):
+        write_run(Path(str(seed)), "Pong", seed, [1], settings)
+    groups = load_report(["."]).groups
+    assert [(g.label, len(g.runs)) for g in groups] == [
+        ("dqn, trick=unset", 2),
+        ("dqn, trick=True", 1),
+    ]
+
+
+def test_metrics_that_began_again_on_a_resume_are_joined():
+    for number, iterations in [(1, (0, 1)), (0, (2,))]:
+        log = {f"iteration_{i}": {"Train/AverageReturns": [i + 1]} for i in iterations}
+        dump(f"Pong/metrics/pickle/pickle_{number}.pkl", log)
+    assert load_report(["Pong"]).curves[TRAINING]["Pong"]["Dopamine"].mean.value.tolist() == [
+        1,
+        2,
+        3,
+    ]

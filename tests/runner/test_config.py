@@ -69,7 +69,7 @@ def test_a_notebook_cell_can_run_twice():
     [
         ("DQNAgent.gama = 0.9", "line 2: There is no setting DQNAgent.gama. Did you mean gamma?"),
         ("DQNAgnt.gamma = 0.9", "line 2: Nothing is called DQNAgnt. Did you mean DQNAgent?"),
-        ("DQNAgent.batch_size = 9", "Did you mean ReplayBuffer.batch_size?"),
+        ("DQNAgent.batch_size = 9", "Did you mean ReplayBuffer.batch_size or ReDo.batch_size?"),
         ("DQNAgent.seed = 9", "Did you mean Runner.seed?"),
         (
             "DQNAgent.network = @MLPNetwrk",

@@ -172,3 +172,22 @@ def test_what_cannot_be_translated_is_refused_with_its_line(line, message, capsy
     errors = capsys.readouterr().err
     assert "fork.gin, line 3: " in errors
     assert message in errors
+
+
+def test_what_follows_from_a_setting_follows_its_override():
+    text = JAX + "JaxFullRainbowAgent.noisy = True\nReplayBuffer.max_capacity = 5"
+    bindings = [
+        "NatureNetwork.noisy = False",
+        "OutOfGraphPrioritizedReplayBuffer.replay_capacity = 9",
+    ]
+    setting = translated(
+        text, *bindings, "create_optimizer.name = 'rmsprop'", "create_optimizer.centered = True"
+    )
+    names = (
+        "RainbowAgent.epsilon_train",
+        "ReplayBuffer.replay_capacity",
+        "create_optimizer.centered",
+    )
+    assert list(map(setting, names)) == [0.01, 9, True]
+    with pytest.warns(UserWarning, match="before April 2022"):
+        translated("import dopamine.replay_memory.circular_replay_buffer\nJaxDQNAgent.gamma = 0.5")

@@ -148,7 +148,12 @@ def test_a_failure_of_ffmpeg_is_an_error(monkeypatch):
 
 
 def test_a_record_holds_the_scored_episodes_with_returns_and_estimates(capsys):
-    run = train_cartpole("run", "DQNAgent.stack_size = 2", "Runner.max_steps_per_episode = 10")
+    run = train_cartpole(
+        "run",
+        "DQNAgent.stack_size = 2",
+        "Runner.max_steps_per_episode = 10",
+        "DQNAgent.epsilon_eval = 0.3",
+    )
     flags = ["--checkpoint_dir=run", "--episodes=9", "--num_envs=4", "--json"]
     assert evaluate.main([*flags, "--record=out/steps.npz"]) == 0
     result, steps = json.loads(capsys.readouterr().out), np.load("out/steps.npz")

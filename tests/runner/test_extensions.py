@@ -17,8 +17,10 @@ from tests.helpers import (
     ROOT,
     assert_same_outcome,
     cartpole_flags,
+    finish,
     metrics,
     outcome,
+    start,
     stop_at,
     train_cartpole,
     training_flags,
@@ -145,6 +147,12 @@ def Part(online, target, batch, key):
             "features are None",
         ),
         ("network = @Part", NETWORK.format("agents.NetworkOutput(x, x, [x])"), "activations must"),
+        (
+            "network = @Part",
+            NETWORK.format("agents.NetworkOutput(nn.BatchNorm(True)(x), x, {})"),
+            "only params",
+        ),
+        ("auxiliary_losses = [@Part]", LOSS + "    return {'mean_q': 1}", "name of another metric"),
         ("loss_fn = @Part", LOSS + "    return x.sum()", "must return agents.LossOutput"),
         ("loss_fn = @Part", LOSS + "    return agents.LossOutput(x[:, :1])", "the shape (8,)"),
         (
@@ -202,6 +210,82 @@ def test_a_strangers_code_is_imported_only_when_asked(place, capsys, monkeypatch
     assert not Path("imported").exists()
     assert evaluate.main([*flags, "--trust_code"]) == 0
     assert Path("imported").exists()
+
+
+def test_a_module_beside_the_gin_file_is_found_by_the_runs_config_and_its_edit_is_named(capsys):
+    Path("project").mkdir()
+    Path("project/mine.gin").write_text(f"{mine(SCHEDULE)}\nDQNAgent.epsilon_fn = @half")
+    source = Path(shutil.move("mine.py", "project"))
+    flags = cartpole_flags("run", "Runner.num_iterations = 1")
+    assert train.main([*flags, "--gin_files=project/mine.gin"]) == 0
+    assert finish(start("train", ["--gin_files=run/config.gin"]))[0] == 0
+    source.write_text(source.read_text().replace("0.5", "0.25"))
+    load_agent("run")
+    assert "mine.py has changed since run was trained" in capsys.readouterr().err
+
+
+def test_a_users_optimizer_and_layer_names_survive_a_resume():
+    module = mine("""
+import optax
+
+@gin.configurable
+def two_rates():
+    rates = {"head": optax.inject_hyperparams(optax.adam)(optax.linear_schedule(0.1, 0, 99))}
+    labels = lambda params: {name: "head" if name == "head" else "rest" for name in params}
+    return optax.multi_transform(rates | {"rest": optax.adam(0.01)}, labels)
+
+@gin.configurable
+class Normed(nn.Module):
+    output_shape: tuple
+
+    @nn.compact
+    def __call__(self, states):
+        x = nn.WeightNorm(nn.Dense(4))(states[..., 0])
+        return agents.NetworkOutput(nn.Dense(2, name="head")(x), x, {})
+""")
+    bindings = [module, "DQNAgent.optimizer = @two_rates", "DQNAgent.network = @Normed"]
+    with stop_at(170):
+        train_cartpole("stopped", *bindings)
+    assert_same_outcome(train_cartpole("stopped", *bindings), train_cartpole("unbroken", *bindings))
+
+
+@pytest.mark.parametrize(
+    ("bindings", "message"),
+    [
+        (["Runner.interventions = [@Resets]", "DQNAgent.network = @Part"], "cannot find the"),
+        (["Runner.interventions = [@Forgetful]"], "memory holds a list"),
+        (["Runner.diagnostics = [@vector]"], "must be a scalar"),
+    ],
+)
+def test_a_part_that_is_first_due_hours_in_is_tried_at_the_start(bindings, message, capsys):
+    code = (
+        NETWORK.format("agents.NetworkOutput(x, x, {})")
+        + """
+@gin.configurable
+class Forgetful:
+    period = 10**9
+    def __call__(self, state, occasion): occasion.memory["all"] = [state.key]
+
+@gin.configurable
+def vector(network, weights, batch): return {"all": batch.actions}
+"""
+    )
+    assert train.main(cartpole_flags("run", mine(code), *bindings)) == 1
+    assert message in capsys.readouterr().err
+    assert not Path("run").exists()
+
+
+def test_a_head_of_the_same_shape_and_another_meaning_starts_afresh(capsys):
+    train_cartpole("source", "Runner.num_iterations = 0", agent="rainbow")
+    for vmax, is_fresh in [(100, False), (50, True)]:
+        flags = cartpole_flags(vmax, f"RainbowAgent.vmax = {vmax}", agent="rainbow")
+        assert train.main([*flags, "--init_from=source", "--dry_run"]) == 0
+        assert ("starts afresh" in capsys.readouterr().err) == is_fresh
+
+
+def test_training_past_the_end_of_annealing_is_named(capsys):
+    train_cartpole("run", "create_optimizer.anneal_end = 10")
+    assert "The learning rate has been 0 since update 10" in capsys.readouterr().err
 
 
 def test_diagnostics_change_nothing_else():

@@ -86,6 +86,7 @@ def test_one_failure_stops_no_other_and_its_error_is_shown(capsys):
         (["--grid=DQNAgent.gamma=[]"], "must be like"),
         (["--grid=Runner.seed=[1, 2]"], "with --seeds"),
         (["--grid=A=[1]", "--grid=A=[2]"], "Make them one list"),
+        (["--grid=RainbowAgent.gamma=[0.5, 0.9]"], "No run reads RainbowAgent.gamma"),
         (["--seeds=3-1"], "must be like 0,1,2"),
         (["--seeds=0-999999999999"], "the limit is 50,000"),
         ([f"--grid=X{n}=[0, 1]" for n in range(60)], "the limit is 50,000"),
@@ -142,7 +143,8 @@ def test_a_second_submission_leaves_out_the_jobs_that_slurm_still_has(capsys, mo
     answers = {
         "srun": "true",
         "sbatch": 'echo "$1" >> submitted; echo Submitted batch job $((6 + $(wc -l < submitted)))',
-        "sacct": "printf 'JobID|State|NodeList\\n7_0|CANCELLED by 1|\\n7_[1-2%%3]|PENDING|\\n'",
+        "squeue": "printf '5\\n7_1\\n7_2\\n'",
+        "sacct": "printf 'JobID|State|NodeList\\n7_0|PREEMPTED|\\n7_[1-2%%3]|PENDING|\\n'",
     }
     Path("bin").mkdir()
     for name, answer in answers.items():
@@ -154,7 +156,8 @@ def test_a_second_submission_leaves_out_the_jobs_that_slurm_still_has(capsys, mo
     shown = capsys.readouterr().out
     assert sweep.main(flags) == 0
     assert Path("sweep/slurm/7_submission.sh").read_text() + "\n" == shown
-    assert states(capsys).endswith("1 not started, 2 queued\n")
+    assert "Job 7_0 ended as PREEMPTED" in states(capsys)
+    assert states(capsys).endswith("1 failed, 2 queued\n")
     assert sweep.main(flags) == 0
     jobs = [run["slurm_job"] for run in json.loads(Path("sweep/sweep.json").read_text())["runs"]]
     assert jobs == ["8", "7_1", "7_2"]
