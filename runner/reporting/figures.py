@@ -52,7 +52,7 @@ def curves(report: Report, series: str, against: Literal["frames", "hours"] = "f
         axes.yaxis.set_major_formatter(lambda y, _: f"{y / 1e3:g}k" if abs(y) >= 1e4 else f"{y:g}")
         if against == "frames":
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    columns = min(len(panels), _MOST_COLUMNS)
+    columns = _columns(len(panels))
     for axes in panels[::columns]:
         axes.set_ylabel(series)
     for axes in panels[-columns:]:
@@ -109,9 +109,13 @@ def _legend(labels: Iterable[str], looks: dict[str, Any]) -> tuple[list[Line2D],
     return list(lines.values()), [textwrap.fill(label, _LABEL_WIDTH) for label in lines]
 
 
+def _columns(panels: int) -> int:
+    return panels if panels <= 3 else min(math.ceil(math.sqrt(panels)), _MOST_COLUMNS)
+
+
 def _grid(count: int, labels: list[str], looks: dict[str, Any]) -> tuple[Figure, list[Axes]]:
     """Laid out by arithmetic: on 57 panels, matplotlib's own layout takes longer than all else."""
-    columns = min(count, _MOST_COLUMNS)
+    columns = _columns(count)
     rows, scale = math.ceil(count / columns), 1 if columns > 3 else 1.4
     width = max(columns * scale * _PANEL[0] + 0.4, 6)
     lines, texts = _legend(labels, looks)

@@ -160,16 +160,18 @@ def analysable_run(folder, agent):
 
 def gin_values(folder, *files):
     """What its own constructors are given, for each gin file. No network or replay is built."""
+    import importlib
     import inspect
     import json
 
     import gin
+    import tensorflow as tf
     from dopamine.discrete_domains import run_experiment
     from dopamine.jax.agents.dqn import dqn_agent
     from dopamine.labs.atari_100k.atari_100k_rainbow_agent import Atari100kRainbowAgent
     from dopamine.tf.agents.dqn import dqn_agent as tf_dqn_agent
 
-    class Built(Exception):
+    class Built(BaseException):  # Gin would replace an Exception, and lose its arguments.
         pass
 
     def intercept(agent_type):
@@ -181,6 +183,11 @@ def gin_values(folder, *files):
         original.__globals__["Built"] = Built
         original.__code__ = scope["f"].__code__
 
+    # As published it cannot read many of its own files, for want of these.
+    importlib.import_module("dopamine.labs.atari_100k.eval_run_experiment")
+    sys.modules["gin.tf.external_configurables"] = types.ModuleType("external_configurables")
+    for name in ("AdamOptimizer", "RMSPropOptimizer"):
+        gin.external_configurable(getattr(tf.compat.v1.train, name), module="tf.train")
     intercept(dqn_agent.JaxDQNAgent)
     intercept(tf_dqn_agent.DQNAgent)
     environment = types.SimpleNamespace(action_space=types.SimpleNamespace(n=3))
@@ -188,7 +195,9 @@ def gin_values(folder, *files):
     for file in files:
         gin.clear_config()
         try:
-            gin.parse_config_file(file)
+            package = "tf" if "/tf/" in file else "jax"
+            text = Path(file).read_text()
+            gin.parse_config(text.replace("@dqn_agent.", f"@{package}.agents.dqn.dqn_agent."))
             if "atari_100k" in file:
                 Atari100kRainbowAgent(3)
             run_experiment.create_agent(None, environment)
@@ -198,7 +207,7 @@ def gin_values(folder, *files):
             values |= given | {"epsilon_fn": given["epsilon_fn"].__name__}
             found[file] = {n: v for n, v in values.items() if isinstance(v, int | float | str)}
         except Exception as error:
-            found[file] = {"error": repr(error)[:200]}
+            found[file] = {"error": f"{type(error).__name__}: {error}"[:200]}
     (folder / "values.json").write_text(json.dumps(found))
 
 

@@ -1,5 +1,6 @@
 """Beside the real Dopamine, whose interpreter DOPAMINE_PYTHON names."""
 
+import ast
 import json
 import os
 import pickle
@@ -7,11 +8,12 @@ import re
 import subprocess
 from pathlib import Path
 
+import gin
 import jax
 import numpy as np
 import pytest
 
-from agents import xla
+from agents import gin_state, xla
 from agents.protocols import Transitions
 from replay.errors import UserError
 from replay.fixed_replay_buffer import FixedReplayBuffer
@@ -126,29 +128,56 @@ def test_a_real_run_is_analysed_on_its_own_replay_with_its_own_features(dopamine
     np.testing.assert_allclose(features, theirs["features"], atol=1e-5, rtol=0)
 
 
-def test_its_gin_files_have_the_values_that_they_have_there(dopamine):
+def assert_has_the_literals(file, runner):
+    """This reaches the files of 2018 too, which Dopamine 4.1.2 cannot run."""
+    ours = vars(runner.agent) | runner.agent.replay_size._asdict()
+    ours |= {name: getattr(runner, name) for name in ("num_iterations", "training_steps")}
+    ours |= gin.get_bindings("create_optimizer") | gin.get_bindings("create_atari_environment")
+    renamed = {"epsilon": "eps", "decay": "beta2", "max_capacity": "replay_capacity"}
+    literals = re.findall(r"(?m)^[\w.]*?(\w+)\.(\w+) = ([\d'TF][^#\n]*)", Path(file).read_text())
+    compared = 0
+    for owner, name, text in literals:
+        setting = renamed.get(name, name)
+        is_overridden = (
+            getattr(runner.agent.learner.network, "noisy", 0) and name == "epsilon_train"
+        )
+        if setting in ours and f"{owner}.{name}" not in gin_state.ignored and not is_overridden:
+            if name != "optimizer":
+                assert ours[setting] == ast.literal_eval(text.strip()), (file, name)
+            compared += 1
+    assert compared >= 5, file
+
+
+def test_its_gin_files_have_the_values_that_they_have_there(dopamine, monkeypatch, tmp_path):
     """DOPAMINE_SOURCE is a clone of it. Those that are refused are printed, with the reason."""
     if not (source := os.environ.get("DOPAMINE_SOURCE")):
         pytest.skip("set DOPAMINE_SOURCE to a clone of google/dopamine")
     files = sorted(map(str, Path(source).resolve().glob("**/*.gin")))
+    monkeypatch.chdir(source)  # Its includes are relative to that.
     built = {}
     for file in files:
         try:
             load_gin_configs(file)
-            built[file] = create_runner("run").agent
+            runner = create_runner(tmp_path / "run")
         except UserError as error:
             assert re.search(r"\.gin, line \d+: |LunarLander-v2", error.message)
             print("Refused:", Path(file).relative_to(source), error.message.rsplit(".gin, ")[-1])
+            continue
+        built[file] = {
+            n: v for n, v in vars(runner.agent).items() if isinstance(v, int | float | str)
+        }
+        built[file] |= {"epsilon_fn": runner.agent.epsilon_fn.__name__}
+        assert_has_the_literals(file, runner)
     dopamine("gin_values", *built)
-    for file, theirs in json.loads(Path("values.json").read_text()).items():
+    for file, theirs in json.loads((tmp_path / "values.json").read_text()).items():
         if "error" in theirs:
             print("Dopamine 4.1.2 cannot build", file, theirs["error"])
             continue
-        ours = vars(built[file]) | {"epsilon_fn": built[file].epsilon_fn.__name__}
+        ours = built[file]
         if theirs["epsilon_fn"] == "zero_epsilon":
             theirs |= {"epsilon_fn": "identity_epsilon", "epsilon_train": 0}
         names = ours.keys() & theirs.keys() - {"num_actions", "seed"}
-        if "Implicit" in type(built[file]).__name__:  # It never sets a priority.
+        if "kappa" in ours and "num_atoms" not in ours:  # It never sets a priority.
             names -= {"replay_scheme"}
         if "full_rainbow" in file or "atari_100k" in file:  # They have mse_loss instead.
             names -= {"loss_type"}

@@ -158,11 +158,13 @@ def test_each_offline_agent_learns_cartpole_from_a_kept_replay():
     collect = [
         "Runner.keep_replay = True",
         "Runner.evaluation_steps = 0",
+        "DQNAgent.epsilon_train = 0.3",  # Plain DQN overrates the actions that narrow data lacks.
         "MLPNetwork.hidden_units = 128",
     ]
     assert train.main(training_flags("dqn_cartpole.gin", "data", collect)) == 0
     for preset, owner in [("dqn", "DQNAgent"), ("rem", "REMAgent"), ("cql", "QuantileAgent")]:
-        bindings = [f"{owner}.network = @MLPNetwork", f"{owner}.target_update_period = 100"]
+        # With the online presets' 100, REM's values diverge.
+        bindings = [f"{owner}.network = @MLPNetwork", f"{owner}.target_update_period = 1000"]
         bindings += ["MLPNetwork.hidden_units = 128", "OfflineData.fraction = 1.0"]
         bindings += ["ReplayBuffer.batch_size = 32", "Runner.successful_score = 150"]
         best = []

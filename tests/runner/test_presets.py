@@ -72,12 +72,14 @@ def test_debug_exact_resume_evaluation_and_analysis(preset, size, monkeypatch, c
 
 
 def on_cartpole(owner, name, *bindings):
-    """An agent with the settings of dqn_cartpole.gin."""
+    """An agent with the settings of dqn_cartpole.gin, and more exploration."""
     settings = {
         "network": "@MLPNetwork",
         "min_replay_history": 500,
         "target_update_period": 100,
-        "epsilon_fn": "@identity_epsilon",
+        # With its constant 0.01, these agents settle for letting the cart drift off the track.
+        "epsilon_decay_period": 5_000,
+        "epsilon_train": 0.1,
     }
     shared = [f"{owner}.{setting} = {value}" for setting, value in settings.items()]
     smaller = ["MLPNetwork.hidden_units = 128", "ReplayBuffer.batch_size = 64"]
