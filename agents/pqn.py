@@ -19,6 +19,8 @@ from agents.settings import Fraction, PositiveCount, configurable
 
 @configurable(fixed=SET_BY_AGENT)
 class PQNNetwork(NatureNetwork):
+    """He-normal weights, and LayerNorm before each ReLU."""
+
     _: dataclasses.KW_ONLY
     padding: Padding = "VALID"
     layer_norm: bool = True

@@ -1,4 +1,4 @@
-"""`make bench`: speed and memory, in one table. It takes about 15 minutes on two idle cores."""
+"""`make bench`: speed and memory, in one table. It takes about 12 minutes on two idle cores."""
 
 import itertools
 

@@ -1,27 +1,46 @@
 """Rainbow's replay on MsPacman: its operations, its share of training, its size and its saves.
 
-It is filled by repeating 10,000 real steps. Blocks of 16 frames are compressed apart, so the
-repeats save nothing.
+It is filled by repeating 10,000 real steps. Sizes are of those steps alone, since a segment
+holds a repeated block once.
 """
 
 import itertools
 import tempfile
 import timeit
+import tracemalloc
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
-import psutil
 
 from benchmarks.common import Row, Training, random_play, seconds, show, spread
 from replay.archive import ReplayArchive
+from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
 from runner.checkpoints import Checkpoints
 from runner.run_directory import RunDirectory
 
 STEPS_BETWEEN_SAVES = 25_000
 
 
+def sizes(records: list[tuple]) -> Row:
+    tracemalloc.start()
+    replay = PrioritizedReplayBuffer((84, 84), 4, len(records), 32, compress=True)
+    for record in records:
+        replay.add(*record)
+    replay.count_transitions()
+    memory, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    with tempfile.TemporaryDirectory() as folder:
+        ReplayArchive(Path(folder)).save(replay)
+        disk = sum(path.stat().st_size for path in Path(folder).iterdir())
+    figures = (f"{size / len(records):.0f} bytes" for size in (memory, disk))
+    return "A step in memory, with the sum tree; on disk", "; ".join(figures)
+
+
 def rows() -> Iterator[Row]:
-    steps = itertools.cycle(list(zip(*random_play("MsPacman", 10_000), strict=True)))
+    records = list(zip(*random_play("MsPacman", 10_000), strict=True))
+    yield sizes(records)
+    steps = itertools.cycle(records)
     training = Training("rainbow.gin", "create_atari_environment.game_name = 'MsPacman'")
     agent, replay = training.agent, training.agent.replay
 
@@ -36,13 +55,10 @@ def rows() -> Iterator[Row]:
         update = timeit.timeit(lambda: replay.update_priorities(indices, losses), number=200) / 200
         return f"{seconds(add, 1000) * 1e3:.0f} µs; {sample * 1e3:.2f} ms; {update * 1e3:.2f} ms"
 
-    before = psutil.Process().memory_info().rss
     for stored in range(1000, 1_000_001, 1000):
         add(1000)
         if stored in (100_000, 1_000_000):
             yield f"Add a step; sample 32; update 32 priorities, at {stored:,}", operations()
-    grown = psutil.Process().memory_info().rss - before
-    yield "Memory for a step, with the sum tree", f"{grown / 1e6:.0f} bytes"
 
     with tempfile.TemporaryDirectory() as folder:
         run = RunDirectory(folder)
@@ -52,8 +68,6 @@ def rows() -> Iterator[Row]:
             checkpoints.commit({"agent": agent.state(archive)}, archive)
 
         save()
-        on_disk = sum(path.stat().st_size for path in run.replay.iterdir())
-        yield "Disk for a step", f"{on_disk / 1e6:.0f} bytes, and 8 in each of the two saves"
         times = []
         for _ in range(3):
             add(STEPS_BETWEEN_SAVES)

@@ -61,6 +61,17 @@ def test_a_sweep_that_is_killed_ends_as_the_runs_done_singly(seeds, capsys):
     assert snapshot("sweep") == before
 
 
+@pytest.mark.slow
+def test_ctrl_c_saves_the_runs_that_are_going_and_starts_no_more(capsys):
+    flags = cartpole_flags("sweep", "Runner.num_iterations = 9999")
+    process = start("sweep", [*flags, "--seeds=0-2"], start_new_session=True)
+    assert wait_until(lambda: saved_steps("sweep/CartPole-v1/seed_0"), process)
+    os.killpg(process.pid, signal.SIGINT)
+    assert finish(process)[0] == 130
+    assert "saved at step" in Path("sweep/CartPole-v1/seed_0/train.log").read_text()
+    assert states(capsys).endswith("1 stopped, 2 not started\n")
+
+
 def test_one_failure_stops_no_other_and_its_error_is_shown(capsys):
     Path("fragile.py").write_text(
         "import gin\n@gin.configurable\ndef schedule(*_, name=''):\n"
