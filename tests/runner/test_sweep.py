@@ -4,6 +4,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ import submitit
 from runner import sweep, train
 from runner.envs.emulators import find_game
 from runner.sweeps import grid, manifest, planning, slurm
+from runner.writing import is_in_use
 from tests.helpers import (
     assert_same_outcome,
     cartpole_flags,
@@ -45,6 +47,8 @@ def test_a_sweep_that_is_killed_ends_as_the_runs_done_singly(seeds, capsys):
     assert wait_until(lambda: saved_steps(midway) > 120, process)
     os.killpg(process.pid, signal.SIGKILL)
     finish(process)
+    while is_in_use(midway):  # The sweep's own end does not wait for its runs'.
+        time.sleep(0.01)
     assert "stopped" in states(capsys)
 
     assert sweep.main(flags) == 0
