@@ -19,7 +19,7 @@ FIRST = ["README.md", "docs/training.md", "docs/offline.md", "docs/sweeps.md"]
 PAGES = [ROOT / name for name in FIRST]
 PAGES += sorted({*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")} - {*PAGES})
 SHORT = ["Runner.num_iterations = 1", "Runner.training_steps = 64", "Runner.evaluation_steps = 1"]
-SHORT += ["Runner.max_steps_per_episode = 30"]
+SHORT += ["Runner.max_steps_per_episode = 30", "Runner.num_envs = 2"]
 
 
 def blocks(page):
