@@ -5,7 +5,7 @@ from setuptools import setup
 VIDEO = ["imageio-ffmpeg>=0.5", "pygame-ce>=2.5"]
 DOPAMINE = ["cramjam>=2.8", "msgpack>=1.0"]
 SLURM = ["submitit>=1.5.4,<1.6"]  # --dry_run prints the script through a private function.
-WANDB = ["wandb>=0.19"]
+WANDB = ["wandb>=0.32"]
 
 setup(
     install_requires=[
@@ -23,9 +23,9 @@ setup(
         "optax>=0.2.6",
         "pillow>=10",
         "psutil>=5.9",
-        "rich>=13",
+        "rich>=14",
         "safetensors>=0.4.3",
-        "tensorboardX>=2.6",
+        "tensorboardX>=2.6.4",
         "zstandard>=0.22",
     ],
     extras_require={

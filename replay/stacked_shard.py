@@ -107,7 +107,7 @@ class StackedShard:
         try:
             with self.path.open("rb") as file:
                 stream = msgpack.Unpacker(
-                    file, max_buffer_size=4 * MAX_STATE_BYTES, max_array_len=64
+                    file, max_buffer_size=4 * MAX_STATE_BYTES, max_array_len=1 << 24
                 )
                 for key in ("memory", "values"):
                     _seek(stream, key)
