@@ -18,6 +18,8 @@ from replay.transitions import ABSENT, FINAL, PADDING, STEP, TERMINAL, ReplayEle
 
 __all__ = ["CHECKPOINT_DURATION", "ReplayBuffer", "ReplayElement"]
 
+_BETWEEN_EPISODES = (ABSENT, TERMINAL, FINAL)  # By the kind of a stream's newest row.
+
 
 class ReplayBuffer:
     """Uniform replay of n-step transitions between stacks of frames.
@@ -118,7 +120,7 @@ class ReplayBuffer:
         if final_observation is not None:
             _check_shape(self._elements[0], final_observation)
 
-        if self._newest_kind(stream) in (ABSENT, TERMINAL, FINAL):
+        if self._newest_kind(stream) in _BETWEEN_EPISODES:
             self._pad(stream)
         self._write(stream, TERMINAL if is_terminal else STEP, values)
         if final_observation is not None:
@@ -136,10 +138,10 @@ class ReplayBuffer:
         values = [np.asarray(v, e.type) for v, e in zip(records, self._elements, strict=True)]
 
         newest = self._index.kinds[rings.slot(streams, rings.counts - 1)]
-        for stream in np.flatnonzero((newest != STEP) & (newest != PADDING)).tolist():
-            self._pad(stream)
-        self._write(streams, np.where(terminals, TERMINAL, STEP), values)
-        return rings.slot(streams, rings.counts - 1)
+        for stream, kind in enumerate(newest.tolist()):
+            if kind in _BETWEEN_EPISODES:
+                self._pad(stream)
+        return self._write(streams, np.where(terminals, TERMINAL, STEP), values)
 
     def truncate(self, final_observation: npt.ArrayLike, *, stream: int = 0) -> None:
         """Ends the stream's episode, if one is under way, without making it terminal."""
@@ -166,20 +168,24 @@ class ReplayBuffer:
         for _ in range(self._stack_size - 1):
             self._write(stream, PADDING, [])
 
-    def _write(self, stream: Any, kind: Any, values: list[Any]) -> None:
-        """Writes a row to a stream, or to each of several. Columns beyond `values` get zeros."""
+    def _write(self, stream: Any, kind: Any, values: list[Any]) -> Any:
+        """Writes a row to a stream, or to each of several, and returns the slot or slots.
+
+        Columns beyond `values` get zeros.
+        """
         slot = self._rings.slot(stream, self._rings.counts[stream])
         for index, column in enumerate(self._store.values()):
             column[slot] = values[index] if index < len(values) else 0
         self._index.kinds[slot] = kind
         self._rings.counts[stream] += 1
-        self.add_count += np.size(stream)
+        self.add_count += slot.size
         self._update_invalid_range()
+        return slot
 
     def _update_invalid_range(self) -> None:
         rings = self._rings
         around_cursors = (rings.counts[:, None] - self._window[::-1]) % rings.size
-        self.invalid_range = (around_cursors + rings.size * np.arange(len(rings))[:, None]).ravel()
+        self.invalid_range = (around_cursors + rings.first_slots[:, None]).ravel()
 
     # Validity.
 

@@ -10,6 +10,7 @@ class Rings:
 
     def __init__(self, num_streams: int, size: int) -> None:
         self.size = size
+        self.first_slots = size * np.arange(num_streams)
         self.counts = np.zeros(num_streams, np.int64)  # Rows ever added to each stream.
 
     def __len__(self) -> int:
