@@ -16,7 +16,10 @@ from benchmarks.common import Row, in_new_process, show, spread
 from runner import metrics
 
 DOPAMINE_SIDE = Path(__file__).resolve().parents[1] / "tests/peer/dopamine_side.py"
-OUR_XLA_OPTION = {"XLA_FLAGS": "--xla_cpu_experimental_ynn_fusion_type="}
+PEERS = {  # Their environment variables.
+    "Dopamine": {},
+    "Dopamine with our XLA option": {"XLA_FLAGS": "--xla_cpu_experimental_ynn_fusion_type="},
+}
 TURNS = 3
 
 
@@ -37,7 +40,8 @@ def settings(owner: str) -> list[str]:
 
 
 def ours(agent: str, owner: str) -> Speeds:
-    bindings = [*settings(owner), "Runner.num_eval_envs = 16", "Runner.evaluation_steps = 1"]
+    # A phase begins by seeding 16 emulators, which would weigh on a shorter one.
+    bindings = [*settings(owner), "Runner.num_eval_envs = 16", "Runner.evaluation_steps = 19_200"]
     with tempfile.TemporaryDirectory() as folder:
         flags = [f"--gin_files={agent}.gin", f"--base_dir={folder}"]
         flags += [f"--gin_bindings={binding}" for binding in bindings]
@@ -55,10 +59,8 @@ def dopamines(agent: str, owner: str, env: dict[str, str]) -> Speeds:
     return Speeds(*map(float, child.output.split()[-2:]), child.peak_bytes / 1e6)
 
 
-def rows(*, with_our_option: bool = True) -> Iterator[Row]:
-    peers = {"Dopamine": {}} if os.environ.get("DOPAMINE_PYTHON") else {}
-    if peers and with_our_option:
-        peers["Dopamine with our XLA option"] = OUR_XLA_OPTION
+def rows() -> Iterator[Row]:
+    peers = PEERS if os.environ.get("DOPAMINE_PYTHON") else {}
     for agent, owner in [("dqn", "DQNAgent"), ("rainbow", "RainbowAgent")]:
         turns = [
             [ours(agent, owner), *(dopamines(agent, owner, env) for env in peers.values())]
@@ -72,4 +74,4 @@ def rows(*, with_our_option: bool = True) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    show(rows(with_our_option=False))
+    show(rows())

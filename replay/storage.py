@@ -88,6 +88,21 @@ def require_known_format(path: Path, version: int) -> None:
         )
 
 
+def save_json(path: Path, tree: Tree) -> None:
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **tree}, indent=2) + "\n")
+
+
+@contextlib.contextmanager
+def loaded_json(path: Path, advice: str = "") -> Iterator[Tree]:
+    """Yields what `save_json` wrote. A missing or ill-typed entry in the block counts as damage."""
+    try:
+        tree = json.loads(path.read_bytes())
+        require_known_format(path, tree["format_version"])
+        yield tree
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DamagedFileError(f"{path} is damaged: {error}. {advice}".strip()) from None
+
+
 def save_tree(path: Path, tree: Tree) -> str:
     """Writes a safetensors file whose tensors are named by their paths. Returns its checksum."""
     arrays: dict[str, np.ndarray] = {}

@@ -1,12 +1,11 @@
 """Where a run keeps its files, and which of them say what the run is."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 
 from replay import storage
-from replay.errors import DamagedFileError, MissingFileError, SettingError
+from replay.errors import MissingFileError, SettingError
 from replay.storage import PathLike, Tree
 from runner.resolved_config import ResolvedConfig
 
@@ -68,15 +67,11 @@ class RunDirectory:
         return storage.numbered_files(self.checkpoints, _WEIGHTS_FILE)
 
     def description(self) -> Tree:
-        try:
-            description: Tree = json.loads(self.run_json.read_bytes())
-            storage.require_known_format(self.run_json, description["format_version"])
+        with storage.loaded_json(self.run_json) as description:
             if missing := _DESCRIBED - description.keys():
                 raise ValueError(f"it lacks {', '.join(sorted(missing))}")
             if not _is_well_formed(description):
                 raise ValueError("an entry is not of the kind that a run writes")
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise DamagedFileError(f"{self.run_json} is damaged: {error}.") from None
         return description
 
     def require_same_run(self, config: ResolvedConfig) -> None:
@@ -110,9 +105,8 @@ class RunDirectory:
             )
 
     def describe(self, description: Tree, config: ResolvedConfig) -> None:
-        whole = {"format_version": storage.FORMAT_VERSION, **description}
-        whole |= {"imports": config.imports, "settings": config.values}
-        storage.write_text(self.run_json, json.dumps(whole, indent=2) + "\n")
+        whole = {**description, "imports": config.imports, "settings": config.values}
+        storage.save_json(self.run_json, whole)
         storage.write_text(self.config, config.text())
 
 

@@ -1,7 +1,6 @@
 """An analysis's folder: its output files, and a cache that a later call goes on from."""
 
 import itertools
-import json
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
@@ -49,10 +48,7 @@ class Results:
                     break
         if not states.are_in(self.path("states.npz")):
             states.save(self.path("states.npz"))
-        settings_text = json.dumps(
-            {"format_version": storage.FORMAT_VERSION, "source": source, "basis": basis}, indent=2
-        )
-        storage.write_text(self.path("settings.json"), settings_text + "\n")
+        storage.save_json(self.path("settings.json"), {"source": source, "basis": basis})
 
     def _move_aside(self) -> None:
         if not any(self.path(name).exists() for name in _FILES if name != "states.npz"):
@@ -127,9 +123,8 @@ def _read_settings(path: Path) -> Tree:
     if not path.exists():
         return {}
     try:
-        settings: Tree = json.loads(path.read_bytes())
-        storage.require_known_format(path, settings["format_version"])
-    except (ValueError, KeyError, TypeError):
+        with storage.loaded_json(path) as settings:
+            return settings
+    except DamagedFileError:
         console.warn(f"{path} is damaged, so the results beside it are not used.")
         return {}
-    return settings

@@ -1,12 +1,10 @@
 """sweep.json: the runs that a sweep's folder is meant to hold."""
 
 import dataclasses
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
 from replay import storage
-from replay.errors import DamagedFileError
 
 FILE_NAME = "sweep.json"
 
@@ -24,26 +22,16 @@ def read(root: Path) -> dict[str, PlannedRun]:
     """By folder. Empty if `root` holds no sweep."""
     if not (path := root / FILE_NAME).is_file():
         return {}
-    try:
-        saved = json.loads(path.read_bytes())
-        storage.require_known_format(path, saved["format_version"])
+    with storage.loaded_json(path, "Delete it, and run the sweep's command again.") as saved:
         runs = [PlannedRun(**run) for run in saved["runs"]]
         for run in runs:
             if Path(run.folder).is_absolute() or ".." in Path(run.folder).parts:
                 raise ValueError(f"{run.folder} is outside the sweep")
             range(run.num_iterations), float(run.successful_score or 0)
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise DamagedFileError(
-            f"{path} is damaged: {error}. Delete it, and run the sweep's command again."
-        ) from None
     return {run.folder: run for run in runs}
 
 
 def add(root: Path, runs: Iterable[PlannedRun]) -> None:
     """Runs of earlier commands stay, so a sweep can grow by seeds, games or settings."""
     whole = read(root) | {run.folder: run for run in runs}
-    saved = {
-        "format_version": storage.FORMAT_VERSION,
-        "runs": list(map(dataclasses.asdict, whole.values())),
-    }
-    storage.write_text(root / FILE_NAME, json.dumps(saved, indent=1) + "\n")
+    storage.save_json(root / FILE_NAME, {"runs": list(map(dataclasses.asdict, whole.values()))})
