@@ -27,6 +27,7 @@ BINDINGS = [
     "ReplayBuffer.batch_size = 16",
     "RainbowAgent.update_period = 128",
     "MotionNetwork.hidden_units = 32",
+    "create_optimizer.anneal_end = 23_500",  # The run has 23,400 updates.
 ]
 
 
