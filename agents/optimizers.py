@@ -35,7 +35,7 @@ def create_optimizer(
         raise SettingError(
             f"create_optimizer.{setting} is for 'rmsprop', and the name is {name!r}."
         )
-    if name in ("rmsprop", "sgd") and beta1 != 0.9:
+    if name in ("rmsprop", "sgd") and beta1 not in (0, 0.9):
         warnings.warn(
             f"create_optimizer.beta1 has no effect: {name} has no momentum.", stacklevel=2
         )

@@ -132,11 +132,17 @@ def steps(optimizer, gradients, weights=1.0):
     return np.array(taken)
 
 
+@pytest.mark.filterwarnings("error")
 def test_tensorflows_centred_rmsprop_by_hand():
     optimizer = create_optimizer("rmsprop", 0.1, 0, 0.9, 0.01, True, initial_mean_square=1.0)
     # The mean square goes 1, 1.3, 1.27, and the mean 0, 0.2, 0.08.
     expected = [-0.2 / (1.3 - 0.04 + 0.01) ** 0.5, 0.1 / (1.27 - 0.0064 + 0.01) ** 0.5]
     np.testing.assert_allclose(steps(optimizer, [2, -1])[:, 0], expected, rtol=1e-5)
+
+
+def test_a_momentum_that_is_not_applied_is_reported():
+    with pytest.warns(UserWarning, match="rmsprop has no momentum"):
+        create_optimizer("rmsprop", beta1=0.5)
 
 
 def test_annealing_clipping_and_weight_decay():
