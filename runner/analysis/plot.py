@@ -80,13 +80,13 @@ def _draw(axes: Axes, panel: Panel, rows: list[Tree]) -> None:
     iterations = column("iteration")
     drawn = {name: values for name in panel.series if np.isfinite(values := column(name)).any()}
     for (name, values), colour, marker in zip(drawn.items(), COLOURS, _MARKERS, strict=False):
-        every = math.ceil(len(rows) / _MOST_MARKERS)
+        is_known = np.isfinite(values)  # A value between two gaps would have no line to show it.
         axes.plot(
-            iterations,
-            values,
+            iterations[is_known],
+            values[is_known],
             color=colour,
             marker=marker,
-            markevery=every,
+            markevery=math.ceil(is_known.sum() / _MOST_MARKERS),
             label=panel.series[name],
         )
     if panel.trap and (flagged := column(panel.trap[0]) == 1).any():
