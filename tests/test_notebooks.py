@@ -39,6 +39,7 @@ def execute(name, settings, *, times):
     nbformat.write(notebook, "executed.ipynb")
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", ()) for output in outputs)
+    assert "Warning:" not in str(outputs)
     return "".join(output.get("text", "") for output in outputs)
 
 
