@@ -66,6 +66,7 @@ def test_the_first_cell_installs_the_project(monkeypatch):
     (cell,) = {nbformat.read(path, 4).cells[1].source for path in ROOT.glob("colab/*.ipynb")}
     monkeypatch.delenv("PYTHONPATH")
     subprocess.run([sys.executable, "-m", "venv", "venv"], check=True)
-    code = cell.replace("/content/levodopa", f"git+{ROOT.as_uri()}")
+    # The pip that Python 3.11 brings wants a host in the URL of a named requirement.
+    code = cell.replace("/content/levodopa", "git+" + ROOT.as_uri().replace("//", "//localhost", 1))
     check = "importlib.invalidate_caches()\nimport runner.report, IPython, imageio_ffmpeg"
     assert subprocess.run(["venv/bin/python", "-c", f"{code}\n{code}\n{check}"]).returncode == 0
