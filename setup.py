@@ -5,7 +5,6 @@ from setuptools import setup
 VIDEO = ["imageio-ffmpeg>=0.5", "pygame-ce>=2.5"]
 DOPAMINE = ["cramjam>=2.8", "msgpack>=1.0"]
 SLURM = ["submitit>=1.5.4,<1.6"]  # --dry_run prints the script through a private function.
-NOTEBOOKS = ["ipython>=7", "ipywidgets>=7.7"]  # rich draws the progress bar in a widget.
 WANDB = ["wandb>=0.32"]
 
 setup(
@@ -32,7 +31,7 @@ setup(
     extras_require={
         "cuda": ["jax[cuda12]"],
         "video": VIDEO,
-        "colab": [*VIDEO, *DOPAMINE, *NOTEBOOKS],
+        "colab": [*VIDEO, *DOPAMINE, "ipython>=7"],
         "dopamine": DOPAMINE,
         "slurm": SLURM,
         "wandb": WANDB,
@@ -40,7 +39,6 @@ setup(
             *VIDEO,
             *DOPAMINE,
             *SLURM,
-            *NOTEBOOKS,
             *WANDB,
             "ipykernel",
             "nbclient",

@@ -51,9 +51,9 @@ Status = Callable[[], tuple[float, str]]
 
 @contextlib.contextmanager
 def progress(status: Status) -> Iterator[Callable[[], None]]:
-    """Yields a cheap function to call often. It draws a bar, or in a log file writes lines."""
+    """Yields a cheap function to call often. It draws a bar, or off a terminal writes lines."""
     console = rich.console.Console(stderr=True)
-    is_live = console.is_interactive or console.is_jupyter
+    is_live = console.is_interactive  # Not in a notebook, where a bar would need ipywidgets.
     bar = rich.progress.Progress(
         rich.progress.BarColumn(bar_width=12),
         # A plain column wraps in a narrow terminal, where the default would cut off the time left.

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,11 +36,11 @@ def execute(name, settings, *, times):
     notebook.cells = [*cells, nbformat.v4.new_code_cell("import runner; print(runner.__file__)")]
     for number, cell in enumerate(notebook.cells):
         cell.id = str(number)
-    NotebookClient(notebook, timeout=3600).execute()
+    NotebookClient(notebook, timeout=600 if settings else 3600).execute()
     nbformat.write(notebook, "executed.ipynb")
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", ()) for output in outputs)
-    assert "Warning:" not in str(outputs)
+    assert not re.findall(r"\wWarning: .{,80}", str(outputs))  # Python's, and not the analysis's.
     return "".join(output.get("text", "") for output in outputs)
 
 
