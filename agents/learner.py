@@ -10,7 +10,7 @@ import optax
 from flax import linen as nn
 from flax.traverse_util import flatten_dict
 
-from agents import gin_state, xla
+from agents import allocator, gin_state, xla
 from agents.layers import NOISE
 from agents.protocols import BoundNetwork, LearnerState, Loss, NetworkOutput
 from replay.errors import SettingError
@@ -36,6 +36,7 @@ class Learner:
         *,
         has_target: bool = True,
     ) -> None:
+        allocator.keep_freed_memory()
         self.network = network
         # Tracing comes later, when a notebook may have bound other things.
         self._bindings = gin_state.Snapshot()
