@@ -1,4 +1,4 @@
-"""Linear maps whose gradients XLA computes faster on a CPU. docs/performance.md has the gains.
+"""Linear maps whose gradients XLA computes faster on a CPU.
 
 Each keeps its usual value, and states its derivative in another, equal form. JAX transposes
 that form to get the gradient. Other devices get the plain operation.
