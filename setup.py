@@ -14,7 +14,7 @@ setup(
         "charset-normalizer>=3.3",
         "filelock>=3.14",
         "flax>=0.12.7",
-        "gin-config>=0.5,<0.6",  # agents/gin_state.py reads its tables.
+        "gin-config>=0.5,<0.6",  # agents/config/gin_state.py reads its tables.
         "gymnasium>=1.1,<2",
         "isal>=1.6",
         "jax>=0.10",

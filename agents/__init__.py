@@ -1,12 +1,16 @@
 """The agents, and the protocols that a user implements."""
 
-from agents.dqn import DQNAgent
-from agents.impala import ImpalaNetwork
-from agents.interventions import ReDo, Resets
-from agents.iqn import ImplicitQuantileAgent, MunchausenIQNAgent
-from agents.networks import FourierNetwork, MLPNetwork, MotionNetwork, NatureNetwork, RainbowNetwork
-from agents.ppo import PPOAgent
-from agents.pqn import PQNAgent
+from agents.algorithms.dqn import DQNAgent
+from agents.algorithms.iqn import ImplicitQuantileAgent, MunchausenIQNAgent
+from agents.algorithms.ppo import PPOAgent
+from agents.algorithms.pqn import PQNAgent
+from agents.algorithms.quantile import QuantileAgent
+from agents.algorithms.rainbow import RainbowAgent
+from agents.algorithms.rem import REMAgent
+from agents.learning.interventions import ReDo, Resets
+from agents.networks.impala import ImpalaNetwork
+from agents.networks.nature import MotionNetwork, NatureNetwork, RainbowNetwork
+from agents.networks.vector import FourierNetwork, MLPNetwork
 from agents.protocols import (
     Agent,
     AuxiliaryLoss,
@@ -22,9 +26,6 @@ from agents.protocols import (
     RolloutBatch,
     Transitions,
 )
-from agents.quantile import QuantileAgent
-from agents.rainbow import RainbowAgent
-from agents.rem import REMAgent
 from agents.replay_agent import ReplayAgent
 
 __all__ = [

@@ -13,22 +13,25 @@ import numpy.typing as npt
 import optax
 from flax import linen as nn
 
-from agents import contract, replay_source, seeds, xla
-from agents.actor import Actor
-from agents.exploration import linearly_decaying_epsilon
-from agents.learner import Learner
-from agents.networks import NatureNetwork
-from agents.optimizers import create_optimizer
+from agents import seeds
+from agents.acting.actor import Actor
+from agents.acting.exploration import linearly_decaying_epsilon
+from agents.backend import xla
+from agents.backend.stopwatch import Stopwatch
+from agents.config.settings import Count, Fraction, PositiveCount
+from agents.learning import contract
+from agents.learning.learner import Learner
+from agents.learning.optimizers import create_optimizer
+from agents.learning.trainer import Trainer
+from agents.networks.nature import NatureNetwork
 from agents.protocols import BoundNetwork, LossOutput, NetworkOutput, Transitions
 from agents.seeds import Stream
-from agents.settings import Count, Fraction, PositiveCount
-from agents.stopwatch import Stopwatch
-from agents.trainer import Trainer
-from replay import archive, storage
+from agents.sources import replay_source
 from replay.circular_replay_buffer import ReplayBuffer
+from replay.disk import archive, storage
+from replay.disk.storage import PathLike, Tree
 from replay.errors import SettingError
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from replay.storage import PathLike, Tree
 
 FROM_ENVIRONMENT = ("num_actions", "observation_shape", "observation_dtype", "num_envs", "seed")
 _SAVE_FILE = "agent.safetensors"

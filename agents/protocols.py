@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import linen as nn
 
-from replay.storage import Tree
+from replay.disk.storage import Tree
 
 
 class Agent(Protocol):

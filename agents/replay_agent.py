@@ -8,12 +8,12 @@ from typing import Literal
 import jax
 import numpy as np
 
-from agents import replay_source
+from agents.algorithms.losses import at_actions
 from agents.base_agent import BaseAgent
-from agents.losses import at_actions
+from agents.config.settings import Count, NonNegative, PositiveCount
+from agents.learning.replay_trainer import ReplayTrainer, UpdateSchedule
 from agents.protocols import BoundNetwork, Transitions
-from agents.replay_trainer import ReplayTrainer, UpdateSchedule
-from agents.settings import Count, NonNegative, PositiveCount
+from agents.sources import replay_source
 from replay.circular_replay_buffer import ReplayBuffer, require_capacity
 from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
 

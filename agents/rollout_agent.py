@@ -5,11 +5,12 @@ import dataclasses
 import jax
 import numpy as np
 
-from agents import seeds, xla
+from agents import seeds
+from agents.backend import xla
 from agents.base_agent import BaseAgent
+from agents.config.settings import Fraction, PositiveCount
+from agents.learning.rollout_trainer import RolloutSchedule, RolloutTrainer
 from agents.protocols import RolloutBatch
-from agents.rollout_trainer import RolloutSchedule, RolloutTrainer
-from agents.settings import Fraction, PositiveCount
 from replay.circular_replay_buffer import ReplayBuffer
 from replay.errors import SettingError
 

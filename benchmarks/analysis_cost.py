@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from agents import xla
+from agents.backend import xla
 from benchmarks.common import in_new_process, seconds, spread
 from runner import coherence
 from runner.run_experiment import create_runner, load_agent, load_gin_configs

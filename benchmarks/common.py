@@ -12,12 +12,12 @@ import gin
 import numpy as np
 
 from agents import ReplayAgent
-from runner.agent_names import agent_class
+from runner.config.agent_names import agent_class
 from runner.envs.atari_lib import create_atari_environment
 from runner.envs.factory import EnvFactory
-from runner.loop import Loop
 from runner.run_experiment import create_agent, load_gin_configs
-from runner.stop_rules import ExactTrainingSteps, Rule
+from runner.training.loop import Loop
+from runner.training.stop_rules import ExactTrainingSteps, Rule
 
 Row = tuple[str, str]  # What was measured, and the figure.
 

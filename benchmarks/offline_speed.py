@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from agents import DQNAgent, replay_source
+from agents import DQNAgent
+from agents.sources import replay_source
 from benchmarks.common import Row, in_new_process, seconds, show, spread
 from benchmarks.shard_loading import write_shards
 from replay.fixed_replay_buffer import FixedReplayBuffer

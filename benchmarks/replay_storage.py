@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import Row, Training, random_play, seconds, show, spread
-from replay.archive import ReplayArchive
+from replay.disk.archive import ReplayArchive
 from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
-from runner.checkpoints import Checkpoints
-from runner.run_directory import RunDirectory
+from runner.runs.checkpoints import Checkpoints
+from runner.runs.run_directory import RunDirectory
 
 STEPS_BETWEEN_SAVES = 25_000
 

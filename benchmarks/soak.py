@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 from benchmarks.common import Row, show
-from runner import metrics
+from runner.output import metrics
 
 BINDINGS = [
     "Runner.num_iterations = 120",

@@ -11,8 +11,8 @@ from typing import Any
 
 import gin
 
-from agents import gin_state
-from runner import resolved_config
+from agents.config import gin_state
+from runner.config import resolved_config
 from runner.run_experiment import load_gin_configs
 
 INTRODUCTION = """# Every binding

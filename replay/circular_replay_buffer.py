@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from replay import frames, interchange, transitions
+from replay.core import frames, transitions
+from replay.core.rings import Rings
+from replay.core.row_index import Change, RowIndex
+from replay.core.transitions import ABSENT, FINAL, PADDING, STEP, TERMINAL, ReplayElement
+from replay.disk.storage import PathLike, Tree
+from replay.dopamine import interchange
+from replay.dopamine.interchange import CHECKPOINT_DURATION
 from replay.errors import SettingError
-from replay.interchange import CHECKPOINT_DURATION
-from replay.rings import Rings
-from replay.row_index import Change, RowIndex
-from replay.storage import PathLike, Tree
-from replay.transitions import ABSENT, FINAL, PADDING, STEP, TERMINAL, ReplayElement
 
 __all__ = ["CHECKPOINT_DURATION", "ReplayBuffer", "ReplayElement"]
 
@@ -345,7 +346,7 @@ class ReplayBuffer:
     ) -> frames.CompressedFrames:
         return frames.CompressedFrames(references, self._observation_shape, dtype, len(self._rings))
 
-    # Incremental checkpoints of a compressed buffer: `replay.archive` moves the rows.
+    # Incremental checkpoints of a compressed buffer: `replay.disk.archive` moves the rows.
 
     def _raw_columns(self) -> dict[str, np.ndarray]:
         """Writable views of all that a row holds, with references in place of frames."""

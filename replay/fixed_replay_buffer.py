@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from replay import segments, shards, transitions
+from replay.core import transitions
+from replay.core.frames import CompressedFrames
+from replay.core.machine import usable_cores
+from replay.core.transitions import ABSENT, FINAL, PADDING, STEP, TERMINAL
+from replay.disk import segments
+from replay.disk.segments import Stretch
+from replay.disk.storage import PathLike
+from replay.dopamine import shards
+from replay.dopamine.stacked_shard import StackedShard
 from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError
-from replay.frames import CompressedFrames
-from replay.machine import usable_cores
-from replay.segments import Stretch
-from replay.stacked_shard import StackedShard
-from replay.storage import PathLike
-from replay.transitions import ABSENT, FINAL, PADDING, STEP, TERMINAL
 
 _CHUNK_ROWS = 65_536
 

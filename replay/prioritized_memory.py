@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from replay.priorities import PriorityRule
-from replay.sum_tree import SumTree
+from replay.core.priorities import PriorityRule
+from replay.core.sum_tree import SumTree
 
 
 class PrioritySumTree(SumTree):

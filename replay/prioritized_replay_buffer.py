@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from replay import interchange
 from replay.circular_replay_buffer import ReplayBuffer
-from replay.priorities import PriorityRule
-from replay.row_index import Change
-from replay.storage import Tree
-from replay.sum_tree import SumTree
+from replay.core.priorities import PriorityRule
+from replay.core.row_index import Change
+from replay.core.sum_tree import SumTree
+from replay.disk.storage import Tree
+from replay.dopamine import interchange
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):

@@ -22,3 +22,5 @@ def _refuse_namesakes() -> None:
 
 
 _refuse_namesakes()
+
+import replay  # noqa: E402, F401  It keeps the old names of our modules importable.

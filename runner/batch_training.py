@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from replay.storage import PathLike
+from replay.disk.storage import PathLike
 from runner.envs.vector import VectorEnv
 from runner.evaluation import batch_run_evaluation_episodes, evaluation_rule, summarise
-from runner.loop import Loop
+from runner.training.loop import Loop
 
 _COLUMNS = ("steps", "episodes", "elapsed", "mean", "median", "stdev", "max", "min")
 

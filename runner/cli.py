@@ -11,7 +11,7 @@ from pathlib import Path
 from absl import flags
 
 from replay.errors import SettingError, UserError, suggestion
-from runner import console
+from runner.output import console
 
 COMMANDS = ("train", "evaluate", "coherence", "sweep", "report", "export")
 

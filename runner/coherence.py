@@ -12,14 +12,15 @@ from pathlib import Path
 
 from absl import flags
 
-from agents.settings import Fraction, check
+from agents.config.settings import Fraction, check
 from replay.errors import SettingError, UserError
-from runner import cli, console
+from runner import cli
 from runner.analysis import subjects, table
 from runner.analysis.results import Results
 from runner.analysis.state_choice import DEFAULT_COUNT, StateChoice
 from runner.analysis.study import Study
-from runner.writing import writing_to
+from runner.output import console
+from runner.runs.writing import writing_to
 
 _SAMPLING_FLAGS = ("replay_dir", "run_number", "num_buffers", "replay_capacity")
 

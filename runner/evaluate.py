@@ -13,15 +13,18 @@ from absl import flags
 
 from agents import Agent, seeds
 from replay.errors import SettingError
-from runner import agent_factory, cli, console, flag_bindings, recording, saved_agent, video
+from runner import cli
+from runner.config import agent_factory, flag_bindings
 from runner.envs.emulators import same_game
 from runner.envs.factory import EnvFactory
 from runner.envs.resumable import History
 from runner.evaluation import evaluation_rule, summarise
-from runner.loop import Loop
-from runner.run_directory import RunDirectory
-from runner.stop_rules import EpisodesWithinSteps, Rule
-from runner.writing import explaining_write_errors
+from runner.output import console, recording, video
+from runner.runs import saved_agent
+from runner.runs.run_directory import RunDirectory
+from runner.runs.writing import explaining_write_errors
+from runner.training.loop import Loop
+from runner.training.stop_rules import EpisodesWithinSteps, Rule
 
 _DEFAULT_EPISODES = 10
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from agents import Agent
 from runner.envs.vector import VectorEnv
-from runner.loop import Loop
-from runner.stop_rules import EpisodeCount, EpisodesWithinSteps, Rule
+from runner.training.loop import Loop
+from runner.training.stop_rules import EpisodeCount, EpisodesWithinSteps, Rule
 
 
 def evaluation_rule(n_steps: int | None, n_episodes: int | None) -> Rule:

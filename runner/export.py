@@ -9,10 +9,13 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from replay import export, segments, shards, storage
+from replay.disk import segments, storage
+from replay.dopamine import export, shards
 from replay.errors import MissingFileError, SettingError
-from runner import cli, console, offline
-from runner.writing import explaining_write_errors
+from runner import cli
+from runner.output import console
+from runner.runs.writing import explaining_write_errors
+from runner.training import offline
 
 
 def _flags() -> flags.FlagValues:

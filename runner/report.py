@@ -11,9 +11,10 @@ from pathlib import Path
 from absl import flags
 
 from replay.errors import SettingError
-from runner import cli, console
+from runner import cli
+from runner.output import console
 from runner.reporting import load_report, page
-from runner.writing import explaining_write_errors
+from runner.runs.writing import explaining_write_errors
 
 _NOTES_SHOWN = 10
 

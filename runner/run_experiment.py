@@ -9,33 +9,26 @@ from pathlib import Path
 
 import numpy as np
 
-from agents import gin_state, intervener
 from agents.base_agent import BaseAgent
-from agents.settings import configurable
+from agents.config import gin_state
+from agents.config.settings import configurable
+from agents.learning import intervener
+from replay.disk.storage import PathLike, Tree
 from replay.errors import SettingError
-from replay.storage import PathLike, Tree
-from runner import (
-    console,
-    diagnostics,
-    gin_files,
-    offline,
-    resolved_config,
-    resources,
-    user_code,
-    wandb_sink,
-    warm_start,
-)
-from runner.agent_factory import create_agent, require_same_spaces
-from runner.agent_names import AGENTS
-from runner.checkpoints import has_save
+from runner.config import gin_files, resolved_config, user_code
+from runner.config.agent_factory import create_agent, require_same_spaces
+from runner.config.agent_names import AGENTS
+from runner.config.plan import Plan, Schedule
 from runner.envs.emulators import find_game
 from runner.envs.factory import EnvFactory
-from runner.plan import Plan, Schedule
-from runner.run_directory import RunDirectory
-from runner.saved_agent import load_agent
-from runner.session import Parts, Session
-from runner.signals import StopSignals
-from runner.writing import writing_to
+from runner.output import console, wandb_sink
+from runner.runs.checkpoints import has_save
+from runner.runs.run_directory import RunDirectory
+from runner.runs.saved_agent import load_agent
+from runner.runs.writing import writing_to
+from runner.training import diagnostics, offline, resources, warm_start
+from runner.training.session import Parts, Session
+from runner.training.signals import StopSignals
 
 __all__ = ["Runner", "create_agent", "create_runner", "load_agent", "load_gin_configs"]
 

@@ -13,10 +13,11 @@ from pathlib import Path
 from absl import flags
 
 from replay.errors import MissingFileError, SettingError, UserError
-from runner import cli, console
+from runner import cli
+from runner.output import console
+from runner.runs.writing import writing_to
 from runner.sweeps import grid, local, manifest, planning, slurm, status
 from runner.sweeps.manifest import PlannedRun
-from runner.writing import writing_to
 
 
 def _flags() -> flags.FlagValues:

@@ -13,7 +13,9 @@ import gin
 from absl import flags
 
 from replay.errors import SettingError
-from runner import cli, console, flag_bindings
+from runner import cli
+from runner.config import flag_bindings
+from runner.output import console
 from runner.run_experiment import create_runner, load_gin_configs
 
 

@@ -56,8 +56,11 @@ def dopamine_python():
 def wheel_contents(tmp_path_factory):
     """Built from a copy, so that the checkout gets no build folder."""
     folder = tmp_path_factory.mktemp("wheel")
-    left_out = shutil.ignore_patterns(".*", "runs", "build", "tests", "*.egg-info", "__pycache__")
-    source = shutil.copytree(Path(__file__).parents[1], folder / "source", ignore=left_out)
+    root, source = Path(__file__).parents[1], folder / "source"
+    for package in ("runner", "agents", "replay", "configs"):
+        shutil.copytree(root / package, source / package)
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(root / name, source)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, f"--target={folder / 'site'}", source], check=True)
     return folder / "site"

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from runner import train
-from runner.session import Session
+from runner.training.session import Session
 
 ROOT = Path(__file__).resolve().parents[1]
 TIMINGS = ("elapsed_seconds", "train_steps_per_second", "eval_steps_per_second")

@@ -11,18 +11,19 @@ import pytest
 
 from replay.errors import UserError
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from runner import checkpoints, resolved_config, saved_agent
 from runner.analysis import states
 from runner.compat import checkpoints as dopamine_checkpoints
 from runner.compat import logs
+from runner.config import resolved_config
 from runner.reporting import load_report
-from runner.run_directory import RunDirectory
 from runner.run_experiment import load_gin_configs
+from runner.runs import checkpoints, saved_agent
+from runner.runs.run_directory import RunDirectory
 from runner.sweeps import manifest, status
-from tests.analysis.test_dopamine_runs import cartpole
 from tests.helpers import ROOT
 from tests.replay import dopamine_files, test_stacked_shard
-from tests.runner.test_dopamine_gin import MOUNTAIN_CAR, TF
+from tests.runner.analysis.test_dopamine_runs import cartpole
+from tests.runner.compat.test_dopamine_gin import MOUNTAIN_CAR, TF
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -16,7 +16,7 @@ from tests.helpers import (
     wait_until,
 )
 from tests.runner.test_extensions import EXAMPLES
-from tests.runner.test_kill import saved_steps
+from tests.runner.training.test_kill import saved_steps
 
 
 @pytest.mark.slow

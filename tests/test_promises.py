@@ -6,10 +6,13 @@ import json
 import shutil
 from pathlib import Path
 
+import gin
 import numpy as np
 import pytest
 
-from agents import gin_state
+from agents.config import gin_state
+from agents.networks import NatureNetwork
+from replay import released_modules
 from replay.fixed_replay_buffer import FixedReplayBuffer
 from runner import coherence, evaluate, train
 from runner.run_experiment import load_gin_configs
@@ -52,6 +55,18 @@ def test_released_flags_and_bindings_still_exist():
     for owner, names in RELEASED["gin"].items():
         (full_name,) = gin_state.matches(owner)
         assert set(names) <= gin_state.defaults(full_name).keys()
+
+
+@pytest.mark.parametrize(("old", "new"), released_modules.MOVED.items())
+def test_a_module_that_moved_is_imported_by_its_old_name(old, new):
+    assert importlib.import_module(old) is importlib.import_module(new)
+
+
+def test_a_binding_may_name_the_module_of_a_release():
+    names = ["agents.dqn.DQNAgent.gamma", "agents.networks.NatureNetwork.width"]
+    load_gin_configs([], ["import agents.dqn", *(f"{name} = 1" for name in names)])
+    assert gin.query_parameter("DQNAgent.gamma") == 1
+    assert gin.get_bindings(NatureNetwork) == {"width": 1}
 
 
 def test_a_run_of_format_1_is_evaluated_analysed_and_resumed(capsys):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from agents.interventions import dormant_units
+from agents.learning.interventions import dormant_units
 
 RANK_THRESHOLD = 1e-5
 DORMANCY_THRESHOLDS = (0.0, 0.1)

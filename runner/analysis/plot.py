@@ -13,10 +13,10 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from replay import storage
-from replay.storage import Tree
+from replay.disk import storage
+from replay.disk.storage import Tree
 from runner.analysis.measures import RANK_THRESHOLD
-from runner.plot_style import COLOURS, STYLE
+from runner.output.plot_style import COLOURS, STYLE
 
 
 class Panel(NamedTuple):

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from agents import xla
+from agents.backend import xla
 from agents.base_agent import BaseAgent
-from replay.storage import Tree
+from replay.disk.storage import Tree
 from runner.analysis import measures
 from runner.analysis.states import States
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from replay import shards
+from replay.dopamine import shards
 from replay.errors import MissingFileError, SettingError
 from runner.analysis.states import ReplayChoice
 from runner.envs.emulators import find_game

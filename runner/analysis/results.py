@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from replay import storage
+from replay.disk import storage
+from replay.disk.storage import Tree
 from replay.errors import DamagedFileError
-from replay.storage import Tree
-from runner import console
 from runner.analysis.probe import Diagnosis
 from runner.analysis.states import States
+from runner.output import console
 
 _CACHE_FILE = "after.{}.safetensors"  # So many iterations: 0 is before training.
 _FILES = (

@@ -3,13 +3,13 @@
 import dataclasses
 from pathlib import Path
 
+from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError, SettingError
-from replay.storage import Tree
-from runner import console
 from runner.analysis import replay_folder, states
 from runner.analysis.results import saved_states_files
 from runner.analysis.states import States
 from runner.analysis.subjects import Subject
+from runner.output import console
 
 DEFAULT_COUNT = 2048
 

@@ -10,7 +10,8 @@ from tokenize import TokenError
 import numpy as np
 
 from agents.base_agent import BaseAgent
-from replay import shards, storage
+from replay.disk import storage
+from replay.dopamine import shards
 from replay.errors import (
     DamagedFileError,
     MissingFileError,
@@ -19,8 +20,8 @@ from replay.errors import (
     first_that_opens,
 )
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from runner import console
 from runner.envs.emulators import same_game
+from runner.output import console
 
 RANDOM = "random"
 MAX_BYTES = 16_000_000_000  # About 280,000 Atari transitions.

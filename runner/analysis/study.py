@@ -7,15 +7,15 @@ import time
 
 import numpy as np
 
-from replay import storage
+from replay.disk import storage
+from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError
-from replay.storage import Tree
-from runner import console
 from runner.analysis import plot, table
 from runner.analysis.probe import Diagnosis, Probe
 from runner.analysis.results import Results
 from runner.analysis.states import RANDOM, States
 from runner.analysis.subjects import BEFORE_TRAINING, Subject
+from runner.output import console
 
 _MATRICES_KEPT = 6
 _SECONDS_BETWEEN_PLOTS = 60.0

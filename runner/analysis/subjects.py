@@ -7,23 +7,25 @@ from pathlib import Path
 
 import gin
 
-from agents import gin_state
 from agents.base_agent import BaseAgent
-from agents.networks import Network
-from replay import storage
+from agents.config import gin_state
+from agents.networks.base import Network
+from replay.disk import storage
+from replay.disk.storage import Tree
 from replay.errors import (
     MissingFileError,
     SettingError,
     UserError,
     first_that_opens,
 )
-from replay.storage import Tree
-from runner import console, gin_files, metrics, resolved_config, saved_agent
 from runner.compat import checkpoints as dopamine_checkpoints
 from runner.compat import logs as dopamine_logs
+from runner.config import gin_files, resolved_config
 from runner.envs import atari_lib, emulators, gym_lib
 from runner.envs.factory import EnvFactory
-from runner.run_directory import RunDirectory
+from runner.output import console, metrics
+from runner.runs import saved_agent
+from runner.runs.run_directory import RunDirectory
 
 BEFORE_TRAINING = -1
 

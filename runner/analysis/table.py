@@ -8,7 +8,7 @@ import rich.box
 import rich.console
 import rich.table
 
-from replay.storage import Tree
+from replay.disk.storage import Tree
 from runner.analysis import measures
 from runner.analysis.probe import Diagnosis
 

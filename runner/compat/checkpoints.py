@@ -10,10 +10,11 @@ import numpy as np
 
 import agents
 from agents.base_agent import BaseAgent
-from replay import safe_pickle, storage
+from replay.disk import storage
+from replay.disk.storage import Tree
+from replay.dopamine import safe_pickle
 from replay.errors import DamagedFileError, SettingError
-from replay.storage import Tree
-from runner.agent_names import AGENTS
+from runner.config.agent_names import AGENTS
 from runner.envs.gym_lib import INPUT_BOUNDS
 
 AGENT_NAMES: dict[str, type[BaseAgent]] = AGENTS | {

@@ -5,12 +5,12 @@ import re
 import warnings
 from typing import Any
 
-from agents.settings import NonNegative, PositiveCount, check
+from agents.config.settings import NonNegative, PositiveCount, check
 from replay.errors import SettingError, suggestion
-from runner.agent_names import AGENTS as OUR_AGENTS
 from runner.compat import gin_vocabulary as theirs
+from runner.config.agent_names import AGENTS as OUR_AGENTS
+from runner.config.gin_statements import Binding, Import, Macro, Reference, Statement, replace_names
 from runner.envs.gym_lib import INPUT_BOUNDS
-from runner.gin_statements import Binding, Import, Macro, Reference, Statement, replace_names
 
 _CLASSES = theirs.AGENT_CLASSES | theirs.OTHER_CLASSES
 _SHARED_NAMES = ("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", "create_optimizer")

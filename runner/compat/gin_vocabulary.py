@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from runner.config.gin_statements import Reference
 from runner.envs.gym_lib import INPUT_BOUNDS
-from runner.gin_statements import Reference
 
 Defaults = dict[str, Any]
 

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from replay import safe_pickle, storage
+from replay.disk import storage
+from replay.disk.storage import Tree
+from replay.dopamine import safe_pickle
+from replay.dopamine.interchange import CHECKPOINT_DURATION
 from replay.errors import DamagedFileError, first_that_opens
-from replay.interchange import CHECKPOINT_DURATION
-from replay.storage import Tree
 
 MAX_ITERATIONS = 1_000_000
 _LOG_FILE, _METRICS_FILE = "log_{}", "pickle_{}.pkl"

@@ -13,8 +13,8 @@ from ale_py import roms
 from ale_py.registration import rom_id_to_name
 from ale_py.vector_env import AtariVectorEnv
 
+from replay.core.machine import usable_cores
 from replay.errors import SettingError, suggestion
-from replay.machine import usable_cores
 from runner.envs.vector import Step
 
 FRAME_SIZE = 84

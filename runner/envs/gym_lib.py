@@ -6,7 +6,7 @@ from typing import Any
 import gin
 import gymnasium
 
-from agents.settings import configurable
+from agents.config.settings import configurable
 from replay.errors import SettingError, suggestion
 
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.storage import Tree
+from replay.disk.storage import Tree
 from runner.envs.vector import Step, VectorEnv, episode_ends
 
 

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from runner import plot_style
+from runner.output import plot_style
 from runner.reporting.comparison import Comparison
 from runner.reporting.report import Report
 from runner.reporting.scores import AGGREGATES, Estimate

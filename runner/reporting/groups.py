@@ -4,8 +4,9 @@ import collections
 import dataclasses
 from collections.abc import Iterable
 
-from agents import gin_state
-from runner import resolved_config, run_experiment  # noqa: F401, as it defines our gin names.
+from agents.config import gin_state
+from runner import run_experiment  # noqa: F401, as it defines our gin names.
+from runner.config import resolved_config
 from runner.reporting.runs import Run
 
 _UNSET = "unset"

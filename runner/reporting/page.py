@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from replay import storage
+from replay.disk import storage
 from runner import cli
 from runner.reporting import figures, tables
 from runner.reporting.report import Report

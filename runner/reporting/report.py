@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replay.disk.storage import PathLike
 from replay.errors import MissingFileError
-from replay.storage import PathLike
 from runner.envs.games import RANDOM_AND_HUMAN
 from runner.reporting import comparison, groups, runs, scores
 from runner.reporting.comparison import Comparison

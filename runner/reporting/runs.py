@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from replay import storage
+from replay.disk import storage
+from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError, UserError
-from replay.storage import Tree
-from runner import metrics
 from runner.compat import logs as dopamine_logs
 from runner.envs.emulators import find_game
-from runner.run_directory import CHANGEABLE, RunDirectory
+from runner.output import metrics
+from runner.runs.run_directory import CHANGEABLE, RunDirectory
 from runner.sweeps import manifest
 
 RETURNS = {"training return": "train_average_return", "evaluation return": "eval_average_return"}

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from replay.errors import SettingError
-from runner import cli, gin_statements
+from runner import cli
+from runner.config import gin_statements
+from runner.config.gin_statements import Binding
 from runner.envs.emulators import find_game
 from runner.envs.games import GAME_SETS
-from runner.gin_statements import Binding
 
 MAX_RUNS = 50_000
 _LONGEST_NAME = 60

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from replay import storage
+from replay.disk import storage
+from runner.runs.writing import is_in_use
 from runner.sweeps.manifest import PlannedRun
-from runner.writing import is_in_use
 
 LOG_FILE, ERROR_FILE = "train.log", "error.txt"
 

@@ -4,11 +4,11 @@ import concurrent.futures
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner import console
-from runner.signals import StopSignals
+from runner.output import console
 from runner.sweeps import status
 from runner.sweeps.job import Job
 from runner.sweeps.manifest import PlannedRun
+from runner.training.signals import StopSignals
 
 
 def run(root: Path, runs: Sequence[PlannedRun], at_once: int) -> None:

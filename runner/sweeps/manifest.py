@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 
-from replay import storage
+from replay.disk import storage
 
 FILE_NAME = "sweep.json"
 

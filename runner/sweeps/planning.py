@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from replay.errors import SettingError, UserError
-from runner import cli, console, flag_bindings, gin_statements
-from runner.run_directory import RunDirectory
+from runner import cli
+from runner.config import flag_bindings, gin_statements
+from runner.output import console
 from runner.run_experiment import create_runner, load_gin_configs
+from runner.runs.run_directory import RunDirectory
 from runner.sweeps import grid
 from runner.sweeps.manifest import PlannedRun
 

@@ -11,11 +11,11 @@ import rich.table
 import rich.text
 
 from replay.errors import UserError
-from runner import metrics
-from runner.run_directory import RunDirectory
+from runner.output import metrics
+from runner.runs.run_directory import RunDirectory
+from runner.runs.writing import is_in_use
 from runner.sweeps.job import ERROR_FILE
 from runner.sweeps.manifest import PlannedRun
-from runner.writing import is_in_use
 
 State = Literal["done", "running", "queued", "failed", "stopped", "not started"]
 

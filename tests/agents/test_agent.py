@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from agents import DQNAgent, RainbowAgent, seeds
-from agents.exploration import linearly_decaying_epsilon
-from agents.networks import MLPNetwork
+from agents.acting.exploration import linearly_decaying_epsilon
+from agents.networks.vector import MLPNetwork
 from replay.errors import SettingError
 
 SMALL = {

@@ -7,8 +7,8 @@ import pytest
 
 import agents
 from agents import DQNAgent, ReDo, Resets
-from agents.intervener import Intervener
-from agents.interventions import dormant_units
+from agents.learning.intervener import Intervener
+from agents.learning.interventions import dormant_units
 from replay.errors import SettingError
 from tests.parts import SmallNetwork
 

@@ -7,8 +7,8 @@ import pytest
 
 import agents
 from agents import DQNAgent, NetworkOutput, RainbowAgent
-from agents.losses import project_distribution
-from agents.networks import MLPNetwork
+from agents.algorithms.losses import project_distribution
+from agents.networks.vector import MLPNetwork
 from agents.protocols import RolloutBatch, Transitions
 
 KEY = jax.random.key(0)

@@ -5,7 +5,8 @@ import jax
 import numpy as np
 import pytest
 
-from agents import DQNAgent, MLPNetwork, PPOAgent, PQNAgent, RainbowAgent, stopwatch
+from agents import DQNAgent, MLPNetwork, PPOAgent, PQNAgent, RainbowAgent
+from agents.backend import stopwatch
 from replay.errors import SettingError
 from tests.agents.test_agent import SMALL, play, small_replay  # noqa: F401
 

@@ -13,14 +13,15 @@ import jax
 import numpy as np
 import pytest
 
-from agents import gin_state, xla
+from agents.backend import xla
+from agents.config import gin_state
 from agents.protocols import Transitions
 from replay.errors import UserError
 from replay.fixed_replay_buffer import FixedReplayBuffer
 from runner.envs import stacked_atari_environment
 from runner.envs.atari_lib import create_atari_environment
 from runner.run_experiment import create_agent, create_runner, load_gin_configs
-from tests.analysis.helpers import analyse, under_their_names
+from tests.runner.analysis.helpers import analyse, under_their_names
 
 pytestmark = pytest.mark.slow
 

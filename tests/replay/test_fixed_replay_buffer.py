@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from replay.archive import ReplayArchive
 from replay.circular_replay_buffer import ReplayBuffer
+from replay.disk.archive import ReplayArchive
+from replay.dopamine.safe_pickle import ForbiddenPickleError
 from replay.errors import DamagedFileError, SettingError
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from replay.safe_pickle import ForbiddenPickleError
 from tests.helpers import flip_a_bit, metrics, train_cartpole
 from tests.replay.dopamine_files import DopamineBuffer, write_array, write_shard
 from tests.replay.model import NaiveReplay, as_tuples, filled

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from replay import interchange, safe_pickle
 from replay.circular_replay_buffer import CHECKPOINT_DURATION, ReplayBuffer
+from replay.dopamine import interchange, safe_pickle
 from replay.errors import DamagedFileError
 from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
 from tests.helpers import snapshot

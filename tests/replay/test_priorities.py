@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from replay.priorities import PriorityRule
+from replay.core.priorities import PriorityRule
+from replay.core.sum_tree import SumTree
 from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
-from replay.sum_tree import SumTree
 from tests.replay.model import filled
 
 RULE = PriorityRule(alpha=0.6, epsilon=0.01, clip=2, beta=0.4, beta_period=100)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from replay import archive, storage
 from replay.circular_replay_buffer import ReplayBuffer
+from replay.disk import archive, storage
 from replay.errors import DamagedFileError, UserError
 from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
 from tests.helpers import assert_batches_equal, snapshot

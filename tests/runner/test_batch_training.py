@@ -13,7 +13,7 @@ from agents import DQNAgent, MLPNetwork, PPOAgent
 from runner.batch_training import train_agent_batch_with_evaluation
 from runner.envs import SerialVectorEnv
 from runner.evaluation import batch_run_evaluation_episodes
-from tests.runner.test_loop import Scripted, Watcher, vector
+from tests.runner.training.test_loop import Scripted, Watcher, vector
 
 
 class Saver(Watcher):

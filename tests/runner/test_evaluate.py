@@ -11,9 +11,10 @@ import safetensors.numpy
 from PIL import Image
 
 from replay.errors import UserError
-from runner import evaluate, train, video
+from runner import evaluate, train
 from runner.envs.atari_lib import create_atari_environment
 from runner.envs.factory import EnvFactory
+from runner.output import video
 from runner.run_experiment import Runner, load_agent, load_gin_configs
 from tests.helpers import flip_a_bit, snapshot, train_cartpole, training_flags
 

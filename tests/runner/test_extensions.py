@@ -7,12 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from replay import storage
+from replay.disk import storage
 from runner import evaluate, train
 from runner.run_experiment import load_agent
-from runner.warm_start import _actions_differ
-from tests.analysis.helpers import analyse
-from tests.analysis.test_dopamine_runs import cartpole
+from runner.training.warm_start import _actions_differ
 from tests.helpers import (
     ROOT,
     assert_same_outcome,
@@ -25,6 +23,8 @@ from tests.helpers import (
     train_cartpole,
     training_flags,
 )
+from tests.runner.analysis.helpers import analyse
+from tests.runner.analysis.test_dopamine_runs import cartpole
 
 EXAMPLES = {
     "action_gap": ["action_gap", "weight_norm", "coherence", "srank", "dormant_ratio_0.1"],

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from runner import evaluate, train
-from runner.agent_names import AGENTS
+from runner.config.agent_names import AGENTS
 from runner.run_experiment import load_gin_configs
-from tests.analysis.helpers import analyse
 from tests.helpers import ROOT, assert_same_outcome, metrics, stop_at, training_flags
+from tests.runner.analysis.helpers import analyse
 
 PRESETS = sorted(path.name for path in (ROOT / "configs").glob("*.gin"))
 

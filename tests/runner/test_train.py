@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from replay import storage
-from runner import console, train
+from replay.disk import storage
+from runner import train
+from runner.output import console
 from tests.helpers import (
     TINY_CARTPOLE,
     assert_same_outcome,

@@ -1,0 +1,108 @@
+"""Implicit quantile networks (Dabney et al. 2018), and Munchausen IQN (Vieillard et al. 2020)."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from agents.algorithms.losses import at_actions, quantile_huber_loss
+from agents.base_agent import FROM_ENVIRONMENT
+from agents.config.settings import Fraction, Number, Positive, PositiveCount, configurable
+from agents.networks.nature import RainbowNetwork
+from agents.protocols import BoundNetwork, LossOutput, Transitions
+from agents.replay_agent import ReplayAgent
+
+
+@configurable(fixed=FROM_ENVIRONMENT)
+@dataclasses.dataclass(eq=False, kw_only=True)
+class ImplicitQuantileAgent(ReplayAgent):
+    """The network is also given random levels [B, L], and gives quantiles [B, num_actions, L]."""
+
+    network: Callable[..., nn.Module] = RainbowNetwork
+    update_horizon: PositiveCount = 3
+    num_tau_samples: PositiveCount = 64  # Quantiles that are trained.
+    num_tau_prime_samples: PositiveCount = 64  # Samples of the target.
+    num_quantile_samples: PositiveCount = 32  # Samples behind an action value.
+    kappa: Positive = 1.0  # Where the Huber loss turns linear.
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (self.num_actions,)
+
+    def network_inputs(self, states: jax.Array, key: jax.Array) -> tuple[jax.Array, ...]:
+        return states, jax.random.uniform(key, (len(states), self.num_quantile_samples))
+
+    def q_values(self, outputs: jax.Array) -> jax.Array:
+        return outputs.mean(axis=-1)
+
+    def draw_levels(self, key: jax.Array, batch_size: int) -> list[jax.Array]:
+        """Levels [B, ·] of the three kinds, in the order of the settings."""
+        counts = (self.num_tau_samples, self.num_tau_prime_samples, self.num_quantile_samples)
+        keys = jax.random.split(key, 3)
+        return [jax.random.uniform(k, (batch_size, n)) for k, n in zip(keys, counts, strict=True)]
+
+    def loss(
+        self, online: BoundNetwork, target: BoundNetwork, batch: Transitions, key: jax.Array
+    ) -> LossOutput:
+        levels, target_levels, value_levels = self.draw_levels(key, len(batch.actions))
+        # One pass for both kinds of level, so that the torso runs once.
+        both = target(batch.next_states, jnp.hstack([target_levels, value_levels])).outputs
+        next_quantiles, judged = jnp.split(both, [self.num_tau_prime_samples], axis=-1)
+        if self.double_dqn:
+            judged = online(batch.next_states, value_levels).outputs
+        outputs = online(batch.states, levels).outputs
+
+        def values_now(by_online: bool) -> jax.Array:
+            return self.q_values(
+                outputs if by_online else target(batch.states, value_levels).outputs
+            )
+
+        targets = self.targets(batch, next_quantiles, self.q_values(judged), values_now)
+        quantiles = at_actions(outputs, batch.actions)
+        losses = quantile_huber_loss(quantiles, levels, jax.lax.stop_gradient(targets), self.kappa)
+        return LossOutput(losses / self.kappa, metrics={"mean_q": quantiles.mean()})
+
+    def targets(
+        self,
+        batch: Transitions,
+        next_quantiles: jax.Array,
+        next_values: jax.Array,
+        values_now: Callable[[bool], jax.Array],
+    ) -> jax.Array:
+        """Samples [B, M] of the return, from quantiles [B, A, M] and action values [B, A]."""
+        return batch.targets(at_actions(next_quantiles, next_values.argmax(axis=-1)))
+
+
+@configurable(fixed=FROM_ENVIRONMENT)
+@dataclasses.dataclass(eq=False, kw_only=True)
+class MunchausenIQNAgent(ImplicitQuantileAgent):
+    """Adds the action's scaled log-probability to the reward, under the policy softmax(Q / tau)."""
+
+    update_horizon: PositiveCount = 1
+    alpha: Fraction = 0.9  # The bonus's weight.
+    tau: Positive = 0.03  # The temperature.
+    clip_value_min: Number = -1.0  # The least that tau times the log-probability counts.
+    bonus_network: Literal["target", "online"] = "target"  # Whose policy gives the bonus.
+    # Sample the policy, or take its best action.
+    interact: Literal["stochastic", "greedy"] = "stochastic"
+
+    def policy(self, outputs: jax.Array, key: jax.Array) -> jax.Array:
+        if self.interact == "greedy":
+            return super().policy(outputs, key)
+        return jax.random.categorical(key, self.q_values(outputs) / self.tau)
+
+    def targets(
+        self,
+        batch: Transitions,
+        next_quantiles: jax.Array,
+        next_values: jax.Array,
+        values_now: Callable[[bool], jax.Array],
+    ) -> jax.Array:
+        log_policy = jax.nn.log_softmax(values_now(self.bonus_network == "online") / self.tau)
+        bonus = jnp.clip(self.tau * at_actions(log_policy, batch.actions), self.clip_value_min, 0)
+        next_log_policy = jax.nn.log_softmax(next_values / self.tau)[..., None]
+        soft = jnp.sum(jnp.exp(next_log_policy) * (next_quantiles - self.tau * next_log_policy), 1)
+        return batch.targets(soft) + self.alpha * bonus[:, None]

@@ -1,0 +1,99 @@
+"""Proximal policy optimisation (Schulman et al. 2017), with a clipped value loss."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from agents.acting.exploration import identity_epsilon
+from agents.algorithms.losses import at_actions
+from agents.base_agent import FROM_ENVIRONMENT
+from agents.config.settings import Fraction, NonNegative, Positive, configurable
+from agents.networks import layers
+from agents.networks.base import SET_BY_AGENT
+from agents.networks.cpu_gradients import Padding
+from agents.networks.nature import NatureNetwork
+from agents.protocols import BoundNetwork, LossOutput, RolloutBatch
+from agents.rollout_agent import RolloutAgent
+
+# Random actions would make the recorded probabilities wrong.
+_EXPLORATION = ("epsilon_fn", "epsilon_train", "epsilon_decay_period")
+
+
+@configurable(fixed=(*SET_BY_AGENT, "dueling", "noisy", "noise_sigma"))
+class PPONetwork(NatureNetwork):
+    """Orthogonal weights, small ones for the policy so that it starts near uniform."""
+
+    _: dataclasses.KW_ONLY
+    padding: Padding = "VALID"
+
+    def initializer(self) -> layers.Initializer:
+        return nn.initializers.orthogonal(math.sqrt(2))
+
+    def head(self, features: jax.Array) -> jax.Array:
+        policy = layers.Dense(
+            self.output_shape[0] - 1, nn.initializers.orthogonal(0.01), name="head"
+        )
+        value = layers.Dense(1, nn.initializers.orthogonal(), name="value_head")
+        return jnp.hstack([policy(features), value(features)])
+
+
+@configurable(fixed=FROM_ENVIRONMENT + _EXPLORATION)
+@dataclasses.dataclass(eq=False, kw_only=True)
+class PPOAgent(RolloutAgent):
+    """The network gives a logit for each action, then the state's value. It always samples."""
+
+    network: Callable[..., nn.Module] = PPONetwork
+    epsilon_fn: Callable[[int, int, int, float], float] = identity_epsilon
+    epsilon_train: Fraction = 0.0
+    epsilon_eval: Fraction = 0.0
+    clip: Positive = 0.1  # Of the probability ratio, around 1.
+    value_clip: Positive | None = 0.1  # Of the value, around the one it acted with.
+    value_weight: NonNegative = 0.5
+    entropy_weight: NonNegative = 0.01
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (self.num_actions + 1,)
+
+    def q_values(self, outputs: jax.Array) -> jax.Array:
+        """It has none. The logits rank the actions in their place."""
+        return outputs[:, :-1]
+
+    def state_values(self, outputs: jax.Array) -> jax.Array:
+        return outputs[:, -1]
+
+    def policy(self, outputs: jax.Array, key: jax.Array) -> jax.Array:
+        return jax.random.categorical(key, outputs[:, :-1])
+
+    def loss(
+        self, online: BoundNetwork, target: BoundNetwork, batch: RolloutBatch, key: jax.Array
+    ) -> LossOutput:
+        outputs = online(batch.states).outputs
+        log_policy, old_log_policy = (
+            jax.nn.log_softmax(o[:, :-1]) for o in (outputs, batch.outputs)
+        )
+        log_ratios = at_actions(log_policy - old_log_policy, batch.actions)
+        ratios = jnp.exp(log_ratios)
+        advantages = (batch.advantages - batch.advantages.mean()) / (batch.advantages.std() + 1e-8)
+        clipped_ratios = jnp.clip(ratios, 1 - self.clip, 1 + self.clip)
+        policy_losses = -jnp.minimum(ratios * advantages, clipped_ratios * advantages)
+
+        values, old_values = outputs[:, -1], batch.outputs[:, -1]
+        errors = jnp.square(values - batch.returns)
+        if self.value_clip:
+            held = jnp.clip(values, old_values - self.value_clip, old_values + self.value_clip)
+            errors = jnp.maximum(errors, jnp.square(held - batch.returns))
+        entropies = -jnp.sum(jnp.exp(log_policy) * log_policy, axis=-1)
+        return LossOutput(
+            policy_losses + self.value_weight * errors / 2 - self.entropy_weight * entropies,
+            metrics={
+                "value_loss": errors.mean() / 2,
+                "entropy": entropies.mean(),
+                "approximate_kl": jnp.mean(ratios - 1 - log_ratios),
+                "clipped_fraction": jnp.mean(ratios != clipped_ratios),
+            },
+        )

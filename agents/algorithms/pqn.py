@@ -1,0 +1,54 @@
+"""PQN (Gallici et al. 2024): Q(lambda) on many environments, steadied by LayerNorm."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import optax
+from flax import linen as nn
+
+from agents.algorithms.losses import at_actions
+from agents.base_agent import FROM_ENVIRONMENT
+from agents.config.settings import Fraction, PositiveCount, configurable
+from agents.networks import layers
+from agents.networks.base import SET_BY_AGENT
+from agents.networks.cpu_gradients import Padding
+from agents.networks.nature import NatureNetwork
+from agents.protocols import BoundNetwork, LossOutput, RolloutBatch
+from agents.rollout_agent import RolloutAgent
+
+
+@configurable(fixed=SET_BY_AGENT)
+class PQNNetwork(NatureNetwork):
+    """He-normal weights, and LayerNorm before each ReLU."""
+
+    _: dataclasses.KW_ONLY
+    padding: Padding = "VALID"
+    layer_norm: bool = True
+
+    def initializer(self) -> layers.Initializer:
+        return nn.initializers.he_normal()
+
+
+@configurable(fixed=FROM_ENVIRONMENT)
+@dataclasses.dataclass(eq=False, kw_only=True)
+class PQNAgent(RolloutAgent):
+    """A state's value is its best action's, and exploring does not cut the trace."""
+
+    network: Callable[..., nn.Module] = PQNNetwork
+    rollout_length: PositiveCount = 32
+    num_epochs: PositiveCount = 2
+    trace_lambda: Fraction = 0.65
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (self.num_actions,)
+
+    def q_values(self, outputs: jax.Array) -> jax.Array:
+        return outputs
+
+    def loss(
+        self, online: BoundNetwork, target: BoundNetwork, batch: RolloutBatch, key: jax.Array
+    ) -> LossOutput:
+        chosen = at_actions(online(batch.states).outputs, batch.actions)
+        return LossOutput(optax.l2_loss(chosen, batch.returns), metrics={"mean_q": chosen.mean()})

@@ -1,0 +1,42 @@
+"""Random ensemble mixture (Agarwal et al. 2020), an agent for offline data."""
+
+import dataclasses
+
+import jax
+import optax
+
+from agents.algorithms.losses import at_actions
+from agents.base_agent import FROM_ENVIRONMENT
+from agents.config.settings import PositiveCount, configurable
+from agents.protocols import BoundNetwork, LossOutput, NetworkOutput, Transitions
+from agents.replay_agent import ReplayAgent
+
+
+@configurable(fixed=FROM_ENVIRONMENT)
+@dataclasses.dataclass(eq=False, kw_only=True)
+class REMAgent(ReplayAgent):
+    """The network gives each action `num_heads` values. A batch trains one mixture of them."""
+
+    num_heads: PositiveCount = 200
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (self.num_actions, self.num_heads)
+
+    def q_values(self, outputs: jax.Array) -> jax.Array:
+        return outputs.mean(axis=-1)
+
+    def loss(
+        self, online: BoundNetwork, target: BoundNetwork, batch: Transitions, key: jax.Array
+    ) -> LossOutput:
+        shares = jax.random.uniform(key, (self.num_heads, 1))
+        shares /= shares.sum()
+
+        def mixed(network: BoundNetwork) -> BoundNetwork:
+            """As a network of one head, so that the best action is chosen after mixing."""
+            return lambda states: NetworkOutput(network(states).outputs @ shares, states, {})
+
+        best_next = self.next_outputs(mixed(online), mixed(target), batch.next_states)[:, 0]
+        chosen = at_actions(mixed(online)(batch.states).outputs, batch.actions)[:, 0]
+        losses = optax.huber_loss(chosen, batch.targets(best_next))
+        return LossOutput(losses, metrics={"mean_q": chosen.mean()})

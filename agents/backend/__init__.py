@@ -1,0 +1,1 @@
+"""How programs are compiled, timed and given memory."""

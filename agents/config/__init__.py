@@ -1,0 +1,1 @@
+"""What makes a class or function configurable by gin."""

@@ -1,0 +1,1 @@
+"""The learner, its optimizers, and interventions on its state."""

@@ -1,0 +1,99 @@
+"""Calls a run's interventions when they are due, and keeps their memories."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from agents import seeds
+from agents.base_agent import BaseAgent
+from agents.config.settings import PositiveCount, check
+from agents.learning import contract
+from agents.protocols import Intervention, Occasion
+from replay.disk.storage import Tree
+from replay.errors import SettingError
+
+
+def prepare(interventions: Sequence[Any]) -> list[Intervention]:
+    """Takes both @ReDo and @ReDo()."""
+    prepared = [each() if isinstance(each, type) else each for each in interventions]
+    for each in prepared:
+        name = contract.name_of(each)
+        check(f"{name}.period", getattr(each, "period", None), PositiveCount)
+    return prepared
+
+
+class Intervener:
+    """An intervention is due after a round that crosses a multiple of its period."""
+
+    def __init__(self, agent: BaseAgent, interventions: Sequence[Intervention]) -> None:
+        self._agent = agent
+        self._interventions = interventions
+        self._step = 0
+        self._memories: Tree = {str(index): {} for index in range(len(interventions))}
+
+    def catch_up(self) -> None:
+        agent, before = self._agent, self._step
+        self._step = agent.training_steps
+        for index, intervention in enumerate(self._interventions):
+            if agent.updates and self._step // intervention.period > before // intervention.period:
+                with agent.stopwatch("learning"):
+                    state = intervention(agent.learner.host_state(), self._occasion(index))
+                    agent.learner.adopt(state, contract.name_of(intervention))
+
+    def rehearse(self) -> None:
+        """Calls each on a copy of the state, so that a mistake shows now and not hours in."""
+        agent, rng = self._agent, np.random.default_rng(0)
+        for index, intervention in enumerate(self._interventions):
+            occasion = self._occasion(index)._replace(
+                step=intervention.period, memory={}, sample=lambda n: agent.made_up(n, rng)
+            )
+            intervention(agent.learner.host_state(), occasion)
+            _savable(occasion.memory)
+
+    def _occasion(self, index: int) -> Occasion:
+        agent = self._agent
+        rng = np.random.default_rng(
+            seeds.derive(agent.seed, seeds.Stream.INTERVENTIONS, index, self._step)
+        )
+        return Occasion(
+            step=self._step,
+            memory=self._memories[str(index)],
+            rng=rng,
+            network=agent.learner.network,
+            forward=agent.inspect,
+            sample=lambda count: agent.sample(count, rng),
+            fresh_params=lambda: agent.learner.fresh_params(rng),
+        )
+
+    def metrics(self) -> dict[str, float]:
+        """The numbers that the interventions remember."""
+        names = [contract.name_of(each).lower() for each in self._interventions]
+        labels = [n if names.count(n) == 1 else f"{n}_{index}" for index, n in enumerate(names)]
+        return {
+            f"{label}_{name}": np.asarray(value).item()
+            for label, memory in zip(labels, self._memories.values(), strict=True)
+            for name, value in memory.items()
+            if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+        }
+
+    def state(self) -> Tree:
+        return {"step": self._step, "memories": _savable(self._memories)}
+
+    def load_state(self, state: Tree) -> None:
+        self._step, self._memories = state["step"], state["memories"]
+
+
+def _savable(value: Any) -> Any:
+    if isinstance(value, dict) and all(isinstance(name, str) for name in value):
+        return {name: _savable(item) for name, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return np.asarray(value)
+    if not isinstance(value, int | float | str | None):
+        raise SettingError(
+            f"An intervention's memory holds a {type(value).__name__}, and can hold only numbers, "
+            "text, arrays and dictionaries of these by name."
+        )
+    return value

@@ -1,0 +1,138 @@
+"""Periodic changes to the learner's state: ReDo, and resets with shrink and perturb."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import numpy.typing as npt
+from flax import linen as nn
+
+from agents.config.settings import Count, Fraction, NonNegative, PositiveCount, configurable
+from agents.networks.base import Network, is_head
+from agents.protocols import LearnerState, Occasion
+from replay.disk.storage import Tree
+from replay.errors import SettingError
+
+
+def dormant_units(activations: npt.ArrayLike, tau: float) -> np.ndarray:
+    """Bool [units]: the mean |activation| of [..., units] is at most `tau` times the layer's."""
+    sizes = np.abs(np.asarray(activations, np.float64))
+    scores = sizes.reshape(-1, sizes.shape[-1]).mean(axis=0)
+    return scores <= tau * scores.mean()
+
+
+@configurable()
+@dataclasses.dataclass(frozen=True)
+class ReDo:
+    """Recycles dormant units (Sokar et al. 2023): fresh weights in, and zeros out."""
+
+    period: PositiveCount = 1_000
+    tau: NonNegative = 0.1  # A unit is dormant at this share of its layer's mean activity.
+    batch_size: PositiveCount = 64  # States to judge by.
+
+    def __call__(self, state: LearnerState, occasion: Occasion) -> LearnerState:
+        output = occasion.forward(state.params, occasion.sample(self.batch_size).states)
+        layers = list(output.activations)
+        dormant = {name: dormant_units(output.activations[name], self.tau) for name in layers}
+        incoming, outgoing = (
+            jax.tree.map(lambda w: np.zeros(w.shape, bool), state.params) for _ in range(2)
+        )
+        for name, units in dormant.items():
+            readers = _readers(occasion.network, name, layers, list(state.params))
+            _require_chain(state.params, name, readers, len(units))
+            for mask in jax.tree.leaves([incoming[name], incoming.get(f"{name}_norm")]):
+                mask[..., units] = True
+            for mask in jax.tree.leaves([outgoing[reader] for reader in readers]):
+                if mask.ndim > 1:  # After a convolution, a dense layer has a row for each place.
+                    mask[..., np.tile(units, mask.shape[-2] // len(units)), :] = True
+
+        fresh = occasion.fresh_params()
+        for name in layers:
+            if "bias" in fresh[name]:
+                fresh[name]["bias"] = np.zeros_like(fresh[name]["bias"])
+        params = jax.tree.map(
+            lambda w, new, is_in, is_out: np.where(is_out, 0, np.where(is_in, new, w)),
+            *(state.params, fresh, incoming, outgoing),
+        )
+        count = sum(int(units.sum()) for units in dormant.values())
+        occasion.memory["recycled_units"] = occasion.memory.get("recycled_units", 0) + count
+        changed = jax.tree.map(np.logical_or, incoming, outgoing)
+        return without_moments(state._replace(params=params), changed)
+
+
+@configurable()
+@dataclasses.dataclass(frozen=True)
+class Resets:
+    """Starts the last layers afresh (Nikishin et al. 2022), and moves the others `perturb` of the
+    way to fresh weights (Ash and Adams 2020). Layers side by side count as one.
+    """
+
+    period: PositiveCount = 5_000_000
+    num_layers: Count = 2  # Counted back from the head.
+    perturb: Fraction = 0.2
+
+    def __call__(self, state: LearnerState, occasion: Occasion) -> LearnerState:
+        hidden = occasion.forward(state.params, occasion.sample(1).states).activations
+        heads = [name for name in state.params if is_head(name)]
+        if not heads or not set(hidden) <= set(state.params):
+            raise SettingError(f"Resets cannot find the network's layers. {_NAMING}")
+        read_by = {name: _readers(occasion.network, name, list(hidden), heads) for name in hidden}
+        last = [name for name in hidden if set(read_by[name]) <= set(heads)]  # Side by side.
+        layers = [heads, last, *([name] for name in reversed(list(hidden)) if name not in last)]
+        reset = {name for group in layers[: self.num_layers] for name in group}
+        reset |= {f"{name}_norm" for name in reset}
+
+        def by_layer(change: Callable[..., Any], *trees: Tree) -> Tree:
+            return {
+                name: jax.tree.map(
+                    lambda *w, n=name: change(n in reset, *w), *(t[name] for t in trees)
+                )
+                for name in state.params
+            }
+
+        def moved(is_reset: bool, weights: np.ndarray, fresh: np.ndarray) -> np.ndarray:
+            return fresh if is_reset else weights + self.perturb * (fresh - weights)
+
+        params = by_layer(moved, state.params, occasion.fresh_params())
+        occasion.memory["count"] = occasion.memory.get("count", 0) + 1
+        changed = by_layer(lambda is_reset, _: is_reset, params)
+        return without_moments(state._replace(params=params), changed)
+
+
+def without_moments(state: LearnerState, changed: Tree) -> LearnerState:
+    """Zeroes the optimizer's weight-shaped entries where `changed`, a tree of masks, is true."""
+    layout: Any = jax.tree.structure(state.params)
+
+    def is_moment(node: Any) -> bool:
+        return jax.tree.structure(node) == layout
+
+    def cleared(node: Any) -> Any:
+        if not is_moment(node):
+            return node
+        return jax.tree.map(lambda mask, moment: np.where(mask, 0, moment), changed, node)
+
+    return state._replace(
+        optimizer_state=jax.tree.map(cleared, state.optimizer_state, is_leaf=is_moment)
+    )
+
+
+_NAMING = (
+    "Give each hidden layer the name that it has in `activations`, list them in order, "
+    'and name the output layer "head".'
+)
+
+
+def _readers(network: nn.Module, layer: str, hidden: list[str], names: list[str]) -> Sequence[str]:
+    """The layers that take `layer` as their input."""
+    if isinstance(network, Network) and (special := network.readers(layer)):
+        return special
+    return hidden[hidden.index(layer) + 1 :][:1] or [name for name in names if is_head(name)]
+
+
+def _require_chain(params: Tree, layer: str, readers: Sequence[str], units: int) -> None:
+    own, *following = (params.get(name, {}).get("kernel") for name in (layer, *readers))
+    fits = own is not None and own.shape[-1] == units and following
+    if not fits or any(kernel is None or kernel.shape[-2] % units for kernel in following):
+        raise SettingError(f"ReDo cannot find the weights into and out of {layer}. {_NAMING}")

@@ -1,0 +1,117 @@
+"""What the networks share. A subclass gives the torso, and `Network` the layers after it."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from agents.config.settings import Positive, PositiveCount
+from agents.networks import layers
+from agents.protocols import NetworkOutput
+from replay.errors import SettingError
+
+SET_BY_AGENT = ("output_shape", "parent", "name")
+Activations = dict[str, jax.Array]
+
+
+class Network(nn.Module):
+    """Given `levels` [B, L] in [0, 1], it is an implicit quantile network (Dabney et al. 2018).
+
+    Its outputs are then [B, *output_shape, L], and its features the mean over the levels.
+    """
+
+    output_shape: tuple[int, ...]
+    _: dataclasses.KW_ONLY
+    layer_norm: bool = False  # Before each ReLU.
+    dueling: bool = False  # A value and advantages, from one shared layer.
+    noisy: bool = False  # Dense layers add noise, except in evaluation.
+    noise_sigma: Positive = 0.1  # Its first size, times the root of the fan-in.
+    num_cosines: PositiveCount = 64  # In IQN's embedding.
+    compute_dtype: Literal["float32", "bfloat16"] = "float32"  # Weights stay float32.
+    if TYPE_CHECKING:  # Each subclass has its own default, and place among its arguments.
+        hidden_units: int = dataclasses.field(init=False)
+
+    def initializer(self) -> layers.Initializer:
+        return nn.initializers.xavier_uniform()
+
+    def torso(self, states: jax.Array, activations: Activations) -> jax.Array:
+        """From states to [B, ...] in `compute_dtype`. It records each hidden layer."""
+        raise NotImplementedError
+
+    @nn.compact
+    def __call__(self, states: jax.Array, levels: jax.Array | None = None) -> NetworkOutput:
+        activations: Activations = {}
+        x = self.torso(states, activations).reshape(len(states), -1)
+        if levels is not None:
+            x = (x[:, None] * self._embed(levels, x.shape[-1])).reshape(levels.size, -1)
+        x = self.hidden(x, activations)
+        outputs, features = self.head(x).astype(jnp.float32), x.astype(jnp.float32)
+        if levels is not None:
+            outputs = jnp.moveaxis(outputs.reshape(*levels.shape, *self.output_shape), 1, -1)
+            features = features.reshape(*levels.shape, -1).mean(axis=1)
+        for name, values in activations.items():
+            if len(values) != len(states):  # One row for each level.
+                values = values.reshape(len(states), -1, values.shape[-1])
+            activations[name] = values.astype(jnp.float32)
+        return NetworkOutput(outputs, features, activations)
+
+    def hidden(self, x: jax.Array, activations: Activations) -> jax.Array:
+        """The layer whose activations are the features."""
+        name = f"dense_{sum(name.startswith('dense_') for name in activations)}"
+        return self.activate(name, self.dense(name, self.hidden_units)(x), activations)
+
+    def head(self, features: jax.Array) -> jax.Array:
+        outputs = self.dense("head", math.prod(self.output_shape))(features)
+        outputs = outputs.reshape(-1, *self.output_shape)
+        if not self.dueling:
+            return outputs
+        values = self.dense("value_head", math.prod(self.output_shape[1:]))(features)
+        return with_values(outputs, values)
+
+    def dense(self, name: str, units: int) -> nn.Module:
+        if self.noisy:
+            return layers.NoisyDense(units, self.noise_sigma, name=name)
+        return layers.Dense(units, self.initializer(), name=name)
+
+    def activate(self, name: str, x: jax.Array, activations: Activations) -> jax.Array:
+        if self.normalises(name):
+            x = nn.LayerNorm(dtype=x.dtype, name=f"{name}_norm")(x)
+        activations[name] = nn.relu(x)
+        return activations[name]
+
+    def normalises(self, layer: str) -> bool:
+        return self.layer_norm
+
+    @nn.nowrap
+    def readers(self, layer: str) -> list[str]:
+        """The layers that a hidden layer feeds, if not just the next one or the heads."""
+        return []
+
+    def _embed(self, levels: jax.Array, units: int) -> jax.Array:
+        cosines = jnp.cos(jnp.arange(1, self.num_cosines + 1) * jnp.pi * levels[..., None])
+        layer = layers.Dense(units, self.initializer(), name="embedding")
+        return nn.relu(layer(cosines.astype(self.compute_dtype)))
+
+
+def is_head(layer: str) -> bool:
+    """Whether a layer of this name reads the features and gives outputs."""
+    return layer.endswith("head")
+
+
+def with_values(advantages: jax.Array, values: jax.Array) -> jax.Array:
+    """The dueling sum (Wang et al. 2016) of advantages [B, A, ...] and flat values [B, n]."""
+    centred = advantages - advantages.mean(axis=1, keepdims=True)
+    return values.reshape(centred[:, :1].shape) + centred
+
+
+def as_images(network: Network, states: jax.Array) -> jax.Array:
+    """From states [B, H, W, ...] to [B, H, W, C] in [0, 1]."""
+    if states.ndim < 4:
+        raise SettingError(
+            f"{type(network).__name__} needs images, not observations of {states.shape[1:-1]}. "
+            "Bind the agent's network to @MLPNetwork, as dqn_cartpole.gin does."
+        )
+    return states.reshape(*states.shape[:3], -1).astype(network.compute_dtype) / 255

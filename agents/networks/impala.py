@@ -1,0 +1,70 @@
+"""The residual torso of IMPALA (Espeholt et al. 2018), as BTR has it (Clark et al. 2024)."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from agents.config.settings import PositiveCount, configurable
+from agents.networks import layers
+from agents.networks.base import SET_BY_AGENT, Activations, Network, as_images, with_values
+
+_CHANNELS = (16, 32, 32)
+
+
+@configurable(fixed=SET_BY_AGENT)
+class ImpalaNetwork(Network):
+    """With `dueling`, advantages and value have a dense layer each. The features are both."""
+
+    hidden_units: PositiveCount = 512
+    _: dataclasses.KW_ONLY
+    width: PositiveCount = 2
+    spectral_norm: bool = True
+    pooled_size: PositiveCount = 6
+
+    def initializer(self) -> layers.Initializer:
+        return nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+
+    def torso(self, states: jax.Array, activations: Activations) -> jax.Array:
+        x = as_images(self, states)
+        for stage, channels in enumerate(_CHANNELS):
+            x = self.conv(f"stage_{stage}", channels, spectral_norm=False)(x)
+            x = nn.max_pool(x, (3, 3), (2, 2), [(1, 1), (1, 1)])
+            for block in range(2):
+                name = f"stage_{stage}_block_{block}"
+                inner = self.conv(f"{name}_0", channels, self.spectral_norm)(nn.relu(x))
+                inner = self.activate(f"{name}_0", inner, activations)
+                x += self.conv(f"{name}_1", channels, self.spectral_norm)(inner)
+        return adaptive_max_pool(nn.relu(x), self.pooled_size)
+
+    def conv(self, name: str, channels: int, spectral_norm: bool) -> nn.Module:
+        init = self.initializer()
+        return layers.Conv(channels * self.width, 3, 1, "SAME", init, spectral_norm, name=name)
+
+    @nn.nowrap
+    def readers(self, layer: str) -> list[str]:
+        streams = {"dense_0": "head", "dense_1": "value_head"}
+        return [streams.get(layer) or f"{layer.removesuffix('_0')}_1"]
+
+    def hidden(self, x: jax.Array, activations: Activations) -> jax.Array:
+        streams = [Network.hidden(self, x, activations) for _ in range(1 + self.dueling)]
+        return jnp.hstack(streams)
+
+    def head(self, features: jax.Array) -> jax.Array:
+        if not self.dueling:
+            return Network.head(self, features)
+        first, second = jnp.hsplit(features, 2)
+        advantages = self.dense("head", math.prod(self.output_shape))(first)
+        values = self.dense("value_head", math.prod(self.output_shape[1:]))(second)
+        return with_values(advantages.reshape(-1, *self.output_shape), values)
+
+
+def adaptive_max_pool(x: jax.Array, size: int) -> jax.Array:
+    """From [B, H, W, C] to [B, size, size, C], over windows that overlap where they must."""
+    for axis in (1, 2):
+        length = x.shape[axis]
+        edges = [(i * length // size, math.ceil((i + 1) * length / size)) for i in range(size)]
+        x = jnp.stack([jax.lax.slice_in_dim(x, *e, axis=axis).max(axis) for e in edges], axis)
+    return x

@@ -1,0 +1,89 @@
+"""The convolutional network of Mnih et al. (2015), and its variants."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+
+from agents.config.settings import Positive, PositiveCount, configurable
+from agents.networks import layers
+from agents.networks.base import SET_BY_AGENT, Activations, Network, as_images
+from agents.networks.cpu_gradients import Padding
+from replay.errors import SettingError
+
+
+@configurable(fixed=SET_BY_AGENT)
+class NatureNetwork(Network):
+    """Mnih et al.'s three convolutions, with Dopamine's SAME padding.
+
+    Each of `convolutions` is (channels, size, stride), and `width` multiplies the channels.
+    """
+
+    hidden_units: PositiveCount = 512
+    _: dataclasses.KW_ONLY
+    convolutions: Sequence[Sequence[int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+    width: PositiveCount = 1
+    padding: Padding = "SAME"
+
+    def inputs(self, states: jax.Array) -> jax.Array:
+        return as_images(self, states)
+
+    def torso(self, states: jax.Array, activations: Activations) -> jax.Array:
+        x, name = self.inputs(states), type(self).__name__
+        for index, (channels, size, stride) in enumerate(_triples(name, self.convolutions)):
+            if self.padding == "VALID" and size > min(x.shape[1:3]):
+                raise SettingError(
+                    f"{name}.convolutions leave nothing of frames of {states.shape[1:3]}."
+                )
+            shape = (channels * self.width, size, stride, self.padding)
+            layer = layers.Conv(*shape, self.initializer(), name=f"conv_{index}")
+            x = self.activate(f"conv_{index}", layer(x), activations)
+        return x
+
+
+@configurable(fixed=SET_BY_AGENT)
+class RainbowNetwork(NatureNetwork):
+    """The same layers, from the smaller initial weights of Dopamine's distributional agents."""
+
+    def initializer(self) -> layers.Initializer:
+        return nn.initializers.variance_scaling(1 / math.sqrt(3), "fan_in", "uniform")
+
+
+@configurable(fixed=SET_BY_AGENT)
+class MotionNetwork(NatureNetwork):
+    """A small network that is shown what moves, and so need not learn to ignore the scenery."""
+
+    hidden_units: PositiveCount = 128
+    _: dataclasses.KW_ONLY
+    convolutions: Sequence[Sequence[int]] = ((16, 4, 2), (32, 4, 2))
+    padding: Padding = "VALID"
+    gain: Positive = 8.0  # Multiplies the inputs.
+
+    def inputs(self, states: jax.Array) -> jax.Array:
+        """The changes between frames, and the latest frame less each of its rows' mean."""
+        frames = as_images(self, states)
+        # An Atari draws a line at a time, so the background is mostly one shade along a row.
+        background = frames[..., -1:].mean(axis=2, keepdims=True)
+        later = jnp.where(
+            jnp.arange(frames.shape[-1]) == frames.shape[-1] - 1,
+            background,
+            jnp.roll(frames, -1, axis=-1),
+        )
+        return self.gain * (frames - later)
+
+    def normalises(self, layer: str) -> bool:
+        return self.layer_norm and layer.startswith("dense")  # It would amplify empty patches.
+
+
+def _triples(owner: str, convolutions: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+    table = np.array(convolutions, object)
+    if table.shape[1:] != (3,) or not all(type(n) is int and n > 0 for n in table.flat):
+        raise SettingError(
+            f"{owner}.convolutions is {convolutions!r}, and must list (channels, size, stride) "
+            "for each layer, as in ((32, 8, 4), (64, 4, 2))."
+        )
+    return convolutions

@@ -1,0 +1,1 @@
+"""Rows, frames and priorities in memory."""

@@ -1,0 +1,1 @@
+"""Checksummed files, and the segments that a replay is saved as."""

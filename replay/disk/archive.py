@@ -1,0 +1,99 @@
+"""Incremental checkpoints of a compressed buffer: each save writes only the rows that are new.
+
+This is the buffer's other half, and the one module that uses its private members.
+"""
+
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from replay.circular_replay_buffer import ReplayBuffer
+from replay.disk import segments, storage
+from replay.disk.storage import Tree
+from replay.errors import DamagedFileError, MissingFileError
+
+
+class ReplayArchive:
+    """A folder of segments. Which of them count is up to the manifest that its owner commits.
+
+    With `keep`, segments stay after the buffer has overwritten their rows, and make a dataset.
+    """
+
+    def __init__(self, directory: Path, *, keep: bool = False, game: str | None = None) -> None:
+        self._directory = directory
+        self._keep = keep
+        self._game = game
+        self._live: list[Tree] = []  # The segments with rows that the buffer still holds.
+        self._kept: list[str] = []
+        self._written: np.ndarray | int = 0  # Rows of each stream that are on disk.
+
+    def keep_up_with(self, buffer: ReplayBuffer) -> None:
+        """Call after every step, so that a dataset gets each row before it is overwritten."""
+        rings = buffer._rings
+        if self._keep and (rings.counts - self._written).max() > rings.size // 2:
+            self._write_new_rows(buffer)
+
+    def save(self, buffer: ReplayBuffer) -> Tree:
+        """Writes the new rows, and returns what a manifest must hold for `restore`."""
+        self._write_new_rows(buffer)
+        self._live = [
+            entry for entry in self._live if (entry["stops"] > buffer._rings.oldest).any()
+        ]
+        return {"live": list(self._live), "kept": list(self._kept), "buffer": buffer._state()}
+
+    def restore(self, buffer: ReplayBuffer, saved: Tree, *, skip_damage: bool = False) -> None:
+        """Fills a new buffer. With `skip_damage`, it goes on without an unreadable segment."""
+        rings, columns = buffer._rings, buffer._raw_columns()
+        counts = saved["buffer"]["counts"]
+        live = []
+        for entry in saved["live"]:
+            try:
+                segment = segments.read(self._directory / entry["name"], entry["checksum"])
+            except (DamagedFileError, MissingFileError) as error:
+                if not skip_damage:
+                    raise
+                warnings.warn(f"{error.message} The replay goes on without its rows.", stacklevel=2)
+                continue
+            live.append(entry)
+            for stream, whole in enumerate(segment.stretches):
+                stretch = whole.since(counts[stream] - rings.size)
+                slots = rings.slots(stream, stretch.start, stretch.stop)
+                for name, column in columns.items():
+                    column[slots] = stretch.columns[name]
+        buffer._load_state(saved["buffer"])
+        self._live, self._written = live, counts.copy()
+        self._kept = sorted(files_named(saved)) if self._keep else list(saved["kept"])
+
+    def prune(self, named: Collection[str]) -> None:
+        """Deletes every segment but those `named`. Call it only after a commit."""
+        for path in storage.numbered_files(self._directory, segments.FILE_NAME).values():
+            if path.name not in named:
+                path.unlink()
+        storage.remove_partial_files(self._directory)
+
+    def _write_new_rows(self, buffer: ReplayBuffer) -> None:
+        rings, columns = buffer._rings, buffer._raw_columns()
+        if (rings.counts == self._written).all():
+            return
+        stretches = []
+        for stream, start in enumerate(np.maximum(self._written, rings.oldest).tolist()):
+            slots = rings.slots(stream, start, rings.counts[stream])
+            stretches.append(segments.Stretch(start, {n: c[slots] for n, c in columns.items()}))
+        observations = buffer._store["observation"]
+        layout = segments.Layout(observations.shape[1:], observations.dtype, self._game)
+
+        # A new name every time: any file here may belong to a save that is still needed.
+        existing = storage.numbered_files(self._directory, segments.FILE_NAME)
+        name = segments.FILE_NAME.format(max(existing, default=-1) + 1)
+        checksum = segments.write(self._directory / name, segments.Segment(stretches, layout))
+        self._live.append({"name": name, "checksum": checksum, "stops": rings.counts.tolist()})
+        self._written = rings.counts.copy()
+        if self._keep:
+            self._kept.append(name)
+
+
+def files_named(saved: Tree) -> set[str]:
+    """The segments that a result of `ReplayArchive.save` depends on or keeps."""
+    return {entry["name"] for entry in saved["live"]} | set(saved["kept"])

@@ -1,0 +1,113 @@
+"""Segments: immutable files of replay rows, with the frames as they are compressed in memory."""
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from replay.core import frames
+from replay.disk import storage
+from replay.errors import DamagedFileError, SettingError
+
+FILE_NAME = "segment.{}.safetensors"
+
+
+@dataclasses.dataclass(frozen=True)
+class Stretch:
+    """Consecutive rows of one stream, from its row number `start` on."""
+
+    start: int
+    columns: dict[str, np.ndarray]  # Also "kind". "observation" holds frame references.
+
+    def __len__(self) -> int:
+        return len(self.columns["kind"])
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self)
+
+    def first(self, count: int) -> "Stretch":
+        return Stretch(self.start, {name: c[:count] for name, c in self.columns.items()})
+
+    def since(self, row: int) -> "Stretch":
+        skip = min(max(row - self.start, 0), len(self))
+        return Stretch(self.start + skip, {name: c[skip:] for name, c in self.columns.items()})
+
+
+class Layout(NamedTuple):
+    observation_shape: tuple[int, ...]
+    observation_dtype: np.dtype
+    game: str | None = None
+
+    def dtype_for(self, wanted: npt.DTypeLike) -> np.dtype:
+        """The type to read as. Dopamine keeps vectors in float64, and a network takes any float."""
+        both_float = self.observation_dtype.kind == np.dtype(wanted).kind == "f"
+        return self.observation_dtype if both_float else np.dtype(wanted)
+
+    def require(self, expected: "Layout", source: Path) -> None:
+        """Axes of length 1 do not count: Dopamine keeps a vector as a column."""
+        shape, dtype, _ = expected
+        if _squeezed(shape) != _squeezed(self.observation_shape) or dtype != self.observation_dtype:
+            raise SettingError(
+                f"{source} holds observations of shape {self.observation_shape} and type "
+                f"{self.observation_dtype}, not {shape} and {dtype}. Is it another environment's?"
+            )
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
+class Summary(NamedTuple):
+    """Of a shard of any kind."""
+
+    rows: int
+    checksum: str
+
+
+class Segment(NamedTuple):
+    stretches: list[Stretch]  # One per stream.
+    layout: Layout
+
+
+def join_columns(stretches: list[Stretch]) -> dict[str, np.ndarray]:
+    names = stretches[0].columns
+    return {
+        name: np.concatenate([stretch.columns[name] for stretch in stretches]) for name in names
+    }
+
+
+def write(path: Path, segment: Segment) -> str:
+    """Returns the file's checksum."""
+    columns = join_columns(segment.stretches)
+    tree = {
+        "frames": frames.pack(columns.pop("observation")),
+        "columns": columns,
+        "starts": [stretch.start for stretch in segment.stretches],
+        "lengths": [len(stretch) for stretch in segment.stretches],
+        "observation_shape": list(segment.layout.observation_shape),
+        "observation_dtype": segment.layout.observation_dtype.name,
+        "game": segment.layout.game,
+    }
+    return storage.save_tree(path, tree)
+
+
+def read(path: Path, expected_checksum: str | None = None) -> Segment:
+    tree = storage.load_tree(path, expected_checksum)
+    try:
+        return _from_tree(tree)
+    except (LookupError, TypeError, ValueError) as error:
+        raise DamagedFileError(f"{path} is not a segment of a replay ({error}).") from None
+
+
+def _from_tree(tree: storage.Tree) -> Segment:
+    columns = {"observation": frames.unpack(tree["frames"]), **tree["columns"]}
+    ends = np.cumsum(tree["lengths"])
+    stretches = [
+        Stretch(start, {name: column[end - length : end] for name, column in columns.items()})
+        for start, length, end in zip(tree["starts"], tree["lengths"], ends, strict=True)
+    ]
+    shape, dtype = tuple(tree["observation_shape"]), np.dtype(tree["observation_dtype"])
+    return Segment(stretches, Layout(shape, dtype, tree["game"]))

@@ -1,0 +1,1 @@
+"""Dopamine's replay files, read and written."""

@@ -1,0 +1,76 @@
+"""From a run's segments to Dopamine's shards, which hold one stream of whole episodes."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replay.core.frames import CompressedFrames
+from replay.core.transitions import FINAL, PADDING, STEP, TERMINAL
+from replay.disk import segments
+from replay.disk.segments import Layout, Stretch
+from replay.dopamine import interchange
+
+
+def write_shards(paths: list[Path], directory: Path, shard_rows: int) -> Iterator[int]:
+    """Takes segments in order, and yields the rows of each shard once it is written.
+
+    A shard has at most `shard_rows` rows, unless one episode has more.
+    """
+    layout = segments.read(paths[0]).layout
+    waiting: list[Stretch] = []
+    rows = suffix = 0
+    for episode in _episodes(segments.read(path).stretches for path in paths):
+        if waiting and rows + len(episode) > shard_rows:
+            _write(interchange.Shard(directory, suffix), waiting, layout)
+            yield rows
+            waiting, rows, suffix = [], 0, suffix + 1
+        waiting.append(episode)
+        rows += len(episode)
+    if waiting:
+        _write(interchange.Shard(directory, suffix), waiting, layout)
+        yield rows
+
+
+def _episodes(stretches_by_segment: Iterable[list[Stretch]]) -> Iterator[Stretch]:
+    """With their padding, about in the order that they ended. Some lack a beginning or an end."""
+    unfinished: dict[int, Stretch] = {}
+    for stretches in stretches_by_segment:
+        for stream, whole in enumerate(stretches):
+            rest = whole
+            if (earlier := unfinished.get(stream)) is not None:
+                rest = whole.since(earlier.stop)  # After a crash, rows can have been written twice.
+                if not rest:
+                    continue
+                if rest.start == earlier.stop:
+                    rest = Stretch(earlier.start, segments.join_columns([earlier, rest]))
+                elif _has_steps(earlier):
+                    yield earlier
+            ends = np.flatnonzero(np.isin(rest.columns["kind"], (TERMINAL, FINAL)))
+            for end in (rest.start + ends).tolist():
+                yield rest.first(end + 1 - rest.start)
+                rest = rest.since(end + 1)
+            unfinished[stream] = rest
+    yield from filter(_has_steps, unfinished.values())
+
+
+def _has_steps(stretch: Stretch) -> bool:
+    return bool((stretch.columns["kind"] == STEP).any())
+
+
+def _write(shard: interchange.Shard, episodes: list[Stretch], layout: Layout) -> None:
+    columns = segments.join_columns(episodes)
+    kinds, count = columns.pop("kind"), len(columns["action"])
+    frames = CompressedFrames(columns["observation"], *layout[:2])
+    ends = np.cumsum([len(episode) for episode in episodes]) - 1
+    stack_size = 1 + max(int((e.columns["kind"] == PADDING).sum()) for e in episodes)
+    files: dict[str, Any] = {
+        interchange.column_file(n): c for n, c in (columns | {"observation": frames}).items()
+    }
+    files |= {
+        "add_count": np.array(count),
+        "invalid_range": np.arange(count - 1, count + stack_size) % count,
+        interchange.EPISODE_ENDS: set(ends[kinds[ends] != TERMINAL].tolist()) or None,
+    }
+    interchange.write_shard(shard, files)

@@ -1,0 +1,1 @@
+"""Gin files, flags, the resolved config and users' modules."""

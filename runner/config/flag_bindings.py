@@ -1,0 +1,78 @@
+"""Flags such as --game and --debug are gin bindings underneath."""
+
+import copy
+from typing import Any
+
+import gin
+
+from agents.config import gin_state
+from runner.config import agent_factory
+from runner.config.agent_names import agent_class
+from runner.envs import atari_lib, emulators, gym_lib
+from runner.run_experiment import Runner
+
+_DEBUG_LIMITS = {
+    "Runner.num_envs": 8,
+    "Runner.num_eval_envs": 8,
+    "Runner.evaluation_episodes": 1,
+    "ReplayBuffer.batch_size": 128,
+    "ReDo.period": 100,
+    "Resets.period": 100,
+}
+
+
+def runner_setting(name: str) -> Any:
+    bound = gin.get_bindings(Runner, resolve_references=False)  # Or each @name() would be called.
+    return copy.deepcopy(bound[name]) if name in bound else getattr(Runner, name)  # This resolves.
+
+
+def bind_game(game: str) -> None:
+    if runner_setting("create_environment_fn") is gym_lib.create_gym_environment:
+        gin.bind_parameter("create_gym_environment.environment_name", game)
+        if "-v" in game:
+            gin.bind_parameter("create_gym_environment.version", None)
+    else:  # A user's own function may wrap an Atari game. If not, the binding is reported.
+        gin.bind_parameter("create_atari_environment.game_name", game)
+
+
+def bind_seed(seed: int) -> None:
+    gin.bind_parameter("Runner.seed", seed)
+
+
+def bound_game() -> str:
+    """The game's name, for a directory."""
+    create = runner_setting("create_environment_fn")
+    if create is gym_lib.create_gym_environment:
+        bindings = gin.get_bindings(create)
+        return "-".join(
+            str(bindings[n]) for n in ("environment_name", "version") if bindings.get(n)
+        )
+    game = str(gin.get_bindings(atari_lib.create_atari_environment).get("game_name"))
+    return emulators.find_game(game) or getattr(create, "__name__", "environment")
+
+
+def debug_bindings() -> list[str]:
+    """A run of seconds that still warms up, learns, copies the target, evaluates and saves."""
+    name = gin.get_bindings(agent_factory.create_agent).get("agent_name")
+    agent = agent_class(name)
+    bindings = [
+        "Runner.num_iterations = 2",
+        "Runner.training_steps = 200",
+        "Runner.evaluation_steps = 100",
+        "Runner.max_steps_per_episode = 100",
+        *(
+            f"{_owner(agent, setting)}.{setting} = {value}"
+            for setting, value in agent.debug_settings
+        ),
+    ]
+    for setting, most in _DEBUG_LIMITS.items():
+        owner, parameter = setting.split(".")
+        if isinstance(value := gin.get_bindings(owner).get(parameter), int) and value > most:
+            bindings.append(f"{setting} = {most}")
+    return bindings
+
+
+def _owner(agent: type, setting: str) -> str:
+    """A user's subclass that declares no settings of its own takes its parent's bindings."""
+    names = filter(None, map(gin_state.name_of, agent.__mro__))
+    return next(n for n in names if setting in gin_state.defaults(gin_state.matches(n)[0]))

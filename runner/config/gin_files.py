@@ -1,0 +1,93 @@
+"""Carries out gin files and bindings. Every error names the file and the line."""
+
+import importlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+
+from agents.config import gin_state
+from replay.disk.storage import PathLike
+from replay.errors import SettingError, suggestion
+from runner.compat import gin_translation
+from runner.config import gin_statements, user_code
+from runner.config.gin_statements import Binding, Import, Macro, Reference, located
+
+# Gin knows a name once its module is imported. These define all of ours.
+_ALWAYS_IMPORTED = ("runner.run_experiment", "runner.envs.gym_lib")
+
+
+def load(
+    gin_files: Iterable[PathLike],
+    gin_bindings: Iterable[str],
+    *,
+    module_folders: Sequence[Path] | None = None,
+    untrusted: Path | None = None,
+) -> None:
+    """Replaces gin's configuration.
+
+    An `import` looks beside its gin file, or in `module_folders` if they are given, and then
+    in the working directory. It never runs a module inside the folder `untrusted`.
+    """
+    for module in _ALWAYS_IMPORTED:
+        importlib.import_module(module)
+    statements, ignored = gin_translation.translate(gin_statements.read(gin_files, gin_bindings))
+    gin.clear_config()
+    gin_state.imports.clear()
+    gin_state.ignored[:] = ignored
+    gin.enter_interactive_mode()  # A notebook cell may define a configurable a second time.
+    macros = [s.name for s in statements if isinstance(s, Binding) and not s.parameter]
+    for statement in statements:
+        with located(statement.where):
+            if isinstance(statement, Import):
+                beside = user_code.folders_for_training(statement.file)
+                folders = beside if module_folders is None else module_folders
+                user_code.import_module(statement.module, folders, untrusted)
+            elif isinstance(statement, Binding):
+                _bind(statement, macros)
+
+
+def _bind(binding: Binding, macros: list[str]) -> None:
+    value = gin_statements.replace_names(binding.value, lambda name: _reference(name, macros))
+    if not binding.parameter:
+        gin.bind_parameter((binding.name, gin_state.MACRO, "value"), value)
+        return
+    full_name, parameter = _full_name(binding.owner), binding.parameter
+    try:
+        gin.bind_parameter((binding.scope, full_name, parameter), value)
+    except ValueError:
+        hint = _nearest_setting(full_name, parameter)
+        raise SettingError(f"There is no setting {binding.owner}.{parameter}.{hint}") from None
+
+
+def _reference(name: Reference | Macro, macros: list[str]) -> Any:
+    delegate = gin.config.ParserDelegate()
+    if isinstance(name, Reference):
+        _full_name(name.name.rsplit("/", 1)[-1])
+        return delegate.configurable_reference(name.name, name.evaluate)
+    reference = delegate.macro(name.name)
+    if reference.configurable.selector == gin_state.MACRO and name.name not in macros:
+        raise SettingError(f"{name} is never defined.{suggestion(name.name, macros)}")
+    return reference
+
+
+def _nearest_setting(full_name: str, parameter: str) -> str:
+    owners = [n for n in gin_state.all_names() if parameter in gin_state.defaults(_full_name(n))]
+    if owners:
+        return f" Did you mean {' or '.join(f'{owner}.{parameter}' for owner in owners)}?"
+    known = gin_state.defaults(full_name)
+    return suggestion(parameter, known) or f" It has {', '.join(known) or 'none'}."
+
+
+def _full_name(name: str) -> str:
+    matches = gin_state.matches(name)
+    if len(matches) > 1:
+        raise SettingError(f"{name} could be {' or '.join(matches)}. Write more of its name.")
+    if not matches:
+        hint = gin_translation.hint(name)
+        hint = hint or suggestion(name.rsplit(".", 1)[-1], gin_state.all_names())
+        raise SettingError(
+            f"Nothing is called {name}.{hint or ' If it is yours, import its module.'}"
+        )
+    return matches[0]

@@ -1,0 +1,168 @@
+"""The settings that a run was really built with, as text: for config.gin and for resuming."""
+
+import ast
+import dataclasses
+import inspect
+import itertools
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import gin
+import numpy as np
+
+from agents.config import gin_state
+
+
+@dataclasses.dataclass(frozen=True)
+class ResolvedConfig:
+    values: dict[str, str]  # "Runner.num_envs" -> "8". "<…>" where gin cannot write the value.
+    at_default: set[str]
+    imports: dict[str, str | None]
+    without_effect: dict[str, str]  # Bound, but given to nothing that was built.
+
+    def text(self) -> str:
+        groups = itertools.groupby(self.values.items(), lambda item: item[0].rsplit(".", 1)[0])
+        blocks = [[f"import {module}" for module in self.imports]]
+        blocks += [[_line(*setting) for setting in group] for _, group in groups]
+        if self.without_effect:  # Kept, because a user's code can still query them.
+            blocks.append(
+                ["# Without effect:", *itertools.starmap(_line, self.without_effect.items())]
+            )
+        return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+
+    def changes_from(self, earlier: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+        """Name -> (then, now). A setting that a later release added counts only if it is used."""
+        changes = {}
+        for name, value in self.values.items():
+            if name not in earlier and name not in self.at_default:
+                changes[name] = ("unset", value)
+            elif name in earlier and _meaning(earlier[name]) != _meaning(value):
+                changes[name] = (earlier[name], value)
+        return changes
+
+
+def as_text(value: Any) -> str:
+    return _Resolver().text(value)
+
+
+def forget_earlier_builds(except_for: Collection[str]) -> None:
+    for key in [key for key in gin_state.used if key[1].rsplit(".", 1)[-1] not in except_for]:
+        del gin_state.used[key]
+
+
+def resolve(overrides: Mapping[str, Any]) -> ResolvedConfig:
+    """Call after everything is built. `overrides` are values that did not come through gin."""
+    resolver = _Resolver()
+    for key in list(gin_state.used):
+        resolver.add(*key)
+    for name, value in overrides.items():
+        resolver.override(name, value)
+
+    without_effect = {
+        scope if name == gin_state.MACRO else f"{_owner(scope, name)}.{parameter}": as_text(value)
+        for (scope, name), parameters in gin_state.bound.items()
+        for parameter, value in parameters.items()
+        if (scope, name, parameter) not in resolver.read
+    }
+    without_effect = {name: text for name, text in without_effect.items() if name not in overrides}
+    values = dict(sorted(resolver.values.items(), key=lambda item: item[0].lower().rsplit(".", 1)))
+    return ResolvedConfig(values, resolver.at_default, dict(gin_state.imports), without_effect)
+
+
+class _Resolver:
+    def __init__(self) -> None:
+        self.values: dict[str, str] = {}
+        self.at_default: set[str] = set()
+        self.read: set[tuple[str, str, str]] = set()
+        self._seen: set[tuple[str, str]] = set()
+
+    def add(self, scope: str, name: str) -> None:
+        """Adds a configurable's settings, and those of everything that they refer to."""
+        if (scope, name) in self._seen or name in (gin_state.MACRO, gin_state.CONSTANT):
+            return
+        self._seen.add((scope, name))
+        # Written out, a subclass's defaults would override what is bound to its parent.
+        defaults = {} if gin_state.inherits_bindings(name) else gin_state.defaults(name)
+        values = {
+            key: value for key, value in defaults.items() if value is not inspect.Parameter.empty
+        }
+        parts = scope.split("/") if scope else []
+        for depth in range(len(parts) + 1):  # A scope inherits from those around it.
+            outer = "/".join(parts[:depth])
+            values |= gin_state.bound.get((outer, name), {})
+            self.read |= {(outer, name, key) for key in gin_state.bound.get((outer, name), {})}
+        for parameter, value in values.items():
+            setting = f"{_owner(scope, name)}.{parameter}"
+            text = self.text(value)
+            if value is defaults.get(parameter, inspect.Parameter.empty):
+                if text.startswith("<"):
+                    continue  # Gin cannot write it, and need not.
+                self.at_default.add(setting)
+            self.values[setting] = text
+
+    def override(self, setting: str, value: Any) -> None:
+        text, known = self.text(value), self.values.get(setting, "")
+        # Gin wraps a scoped reference in a new function, which has no name to find it by.
+        # Nor has what a reference with brackets made.
+        is_gins = text.startswith("<") and "@" in known and ("/" in known or "()" in known)
+        if _meaning(text) != _meaning(known) and not is_gins:
+            self.values[setting] = text
+            self.at_default.discard(setting)
+
+    def text(self, value: Any) -> str:
+        """`value` as gin reads it, with macros and constants spelt out."""
+        if isinstance(value, gin.config.ConfigurableReference):
+            return self._reference_text(value)
+        if isinstance(value, np.generic | np.ndarray):
+            value = value.tolist()
+        if isinstance(value, dict):
+            items = [f"{self.text(key)}: {self.text(item)}" for key, item in value.items()]
+            return _bracket("{", items, "}")
+        if isinstance(value, list):
+            return _bracket("[", [self.text(item) for item in value], "]")
+        if isinstance(value, tuple):
+            return _bracket(
+                "(", [self.text(item) for item in value], ",)" if len(value) == 1 else ")"
+            )
+        if isinstance(value, float) and math.isinf(value):
+            return repr(value).replace("inf", "1e999")
+        if value is None or isinstance(value, str | bytes | int | float):
+            return repr(value)
+        if name := gin_state.name_of(value):
+            self.add("", gin_state.matches(name)[0])
+            return f"@{name}"
+        return f"<{getattr(value, '__qualname__', type(value).__qualname__)}, set from Python>"
+
+    def _reference_text(self, reference: Any) -> str:
+        scope, name = reference.config_key
+        if name == gin_state.MACRO:
+            self.read.add((scope, name, "value"))
+            return self.text(gin_state.bound[scope, name]["value"])
+        if name == gin_state.CONSTANT:
+            text = self.text(gin_state.constants[scope])
+            return f"%{scope}" if text.startswith("<") else text
+        self.add(scope, name)
+        return f"@{_owner(scope, name)}{'()' if reference.evaluate else ''}"
+
+
+def _line(name: str, value: str) -> str:
+    return f"{'# ' if value.startswith('<') else ''}{name} = {value}"
+
+
+def _bracket(opening: str, items: list[str], closing: str) -> str:
+    if any(item.startswith("<") for item in items):
+        return "<set from Python>"
+    return opening + ", ".join(items) + closing
+
+
+def _owner(scope: str, name: str) -> str:
+    return f"{scope}/{gin_state.short_name(name)}".lstrip("/")
+
+
+def _meaning(text: str) -> Any:
+    """So that 1000000 equals 1e6."""
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        return text

@@ -1,0 +1,1 @@
+"""The console, metrics files, TensorBoard, W&B and video."""

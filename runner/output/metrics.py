@@ -1,0 +1,103 @@
+"""metrics.jsonl, TensorBoard and Dopamine's logs.
+
+The checkpoint holds the finished iterations' rows, and these files are views of it. They are
+written afresh on resuming, so no stop can leave an iteration out or put one in twice.
+"""
+
+import contextlib
+import json
+import math
+import time
+from pathlib import Path
+
+from tensorboardX.proto import event_pb2, summary_pb2
+from tensorboardX.record_writer import RecordWriter
+
+from replay.disk import storage
+from replay.disk.storage import Tree
+from replay.errors import DamagedFileError
+from runner.compat import logs
+from runner.runs.run_directory import RunDirectory
+
+_EVENTS_FILE = "events.out.tfevents.{}.levodopa"
+
+# Dopamine's tags, so that its runs and ours share a chart.
+_TAGS = {
+    "train_average_return": "Train/AverageReturns",
+    "train_steps_per_second": "Train/AverageStepsPerSecond",
+    "eval_average_return": "Eval/AverageReturns",
+    "eval_steps_per_second": "Eval/AverageStepsPerSecond",
+}
+
+
+class MetricsWriter(contextlib.AbstractContextManager["MetricsWriter"]):
+    def __init__(self, directory: RunDirectory, rows: list[Tree]) -> None:
+        self._directory = directory
+        self._rows = list(rows)
+        self._origin = time.time() - (rows[-1]["elapsed_seconds"] if rows else 0)
+        storage.write_text(directory.metrics, "".join(map(_line, rows)))
+        logs.write(directory.logs, self._rows)
+
+        # A running TensorBoard follows a new file only if its name sorts after the last.
+        earlier = storage.numbered_files(directory.tensorboard, _EVENTS_FILE)
+        name = _EVENTS_FILE.format(max(int(time.time()), max(earlier, default=0) + 1))
+        directory.tensorboard.mkdir(exist_ok=True)
+        for path in earlier.values():
+            path.unlink()
+        self._events = RecordWriter(str(directory.tensorboard.resolve() / name))
+        self._write_events([event_pb2.Event(wall_time=self._origin, file_version="brain.Event:2")])
+        self._write_events([self._event(row) for row in rows])
+
+    def __exit__(self, *_: object) -> None:
+        self._events.close()
+
+    def append(self, row: Tree) -> None:
+        self._rows.append(row)
+        with self._directory.metrics.open("a", encoding="utf-8") as file:
+            file.write(_line(row))
+        logs.write(self._directory.logs, self._rows)
+        self._write_events([self._event(row)])
+
+    def _event(self, row: Tree) -> event_pb2.Event:
+        scalars = {_TAGS.get(name, f"Run/{name}"): value for name, value in row.items()}
+        for phase in ("train", "eval"):
+            if row[f"{phase}_steps_per_second"] is not None:
+                scalars[f"{phase.title()}/NumEpisodes"] = len(row[f"{phase}_episode_returns"])
+        values = [
+            summary_pb2.Summary.Value(tag=tag, simple_value=value)
+            for tag, value in scalars.items()
+            if isinstance(value, int | float) and tag != "Run/iteration"
+        ]
+        wall_time = self._origin + row["elapsed_seconds"]
+        summary = summary_pb2.Summary(value=values)
+        return event_pb2.Event(wall_time=wall_time, step=row["iteration"], summary=summary)
+
+    def _write_events(self, events: list[event_pb2.Event]) -> None:
+        for event in events:
+            self._events.write(event.SerializeToString())
+        self._events.flush()
+
+
+def _line(row: Tree) -> str:
+    # JSON has no NaN, which the loss of a diverged run is.
+    lost = [n for n, value in row.items() if isinstance(value, float) and not math.isfinite(value)]
+    return json.dumps(row | dict.fromkeys(lost)) + "\n"
+
+
+def read(path: Path) -> list[Tree]:
+    """The rows of a metrics.jsonl, less a last line that is still being written."""
+    *lines, _ = path.read_bytes().split(b"\n") if path.exists() else [b""]
+    try:
+        rows = [json.loads(line) for line in lines]
+        for iteration, row in enumerate(rows):
+            if row["iteration"] != iteration:
+                raise ValueError(f"line {iteration + 1} is iteration {row['iteration']}")
+            float(score(row) or 0)
+        return rows
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DamagedFileError(f"{path} is damaged: {error}.") from None
+
+
+def score(row: Tree) -> float | None:
+    """The iteration's evaluation return, or its training return if it had no evaluation."""
+    return row["eval_average_return" if row["eval_steps_per_second"] else "train_average_return"]

@@ -1,0 +1,118 @@
+"""Keeps an evaluation's episodes, with each step's return beside the agent's estimate of it."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from agents.backend import xla
+from agents.base_agent import BaseAgent
+from replay.batch import Batch
+from replay.disk import storage
+from replay.episodic_buffer import EpisodicBuffer
+from replay.returns import TRUNCATED, compute_episodic_return
+
+
+@dataclasses.dataclass
+class _Step:
+    observation: np.ndarray
+    action: int
+    reward: float
+    terminal: bool
+    cut_at: np.ndarray | None  # The observation that followed, if it was the last and no terminal.
+
+
+class Recorder:
+    """Stands between the loop and an agent. It relies on being told of every game's start."""
+
+    def __init__(self, agent: BaseAgent) -> None:
+        self.eval_mode = agent.eval_mode = True
+        self._agent = agent
+        self._steps: list[list[_Step]] = []  # Of each environment.
+        self._values = xla.jit(lambda *args: agent.state_values(agent.forward(*args).outputs))
+
+    def batch_act(self, observations: Sequence[Any]) -> np.ndarray:
+        self._acted_on = np.array(observations), self._agent.batch_act(observations)
+        return self._acted_on[1]
+
+    def batch_observe(
+        self, observations: Sequence[Any], rewards: Any, dones: np.ndarray, resets: np.ndarray
+    ) -> None:
+        self._agent.batch_observe(observations, rewards, dones, resets)
+        self._steps = self._steps or [[] for _ in observations]
+        for env, steps in enumerate(self._steps):
+            seen, actions = self._acted_on
+            cut_at = np.array(observations[env]) if resets[env] and not dones[env] else None
+            steps.append(_Step(seen[env], actions[env], rewards[env], dones[env], cut_at))
+
+    def buffer(self, lengths: Sequence[int]) -> EpisodicBuffer:
+        """The first games to start, whose `lengths` the stop rule gives.
+
+        A lost life that is terminal ends an episode here, and `info.game` numbers the games.
+        """
+        buffer = EpisodicBuffer(sum(lengths))
+        starts = [0] * len(self._steps)
+        for game, length in enumerate(lengths):
+            env = int(np.argmin(starts))  # The next to start a game, the lowest on a tie.
+            episode: list[_Step] = []
+            for step in self._steps[env][starts[env] : starts[env] + length]:
+                episode.append(step)
+                if step.terminal or step.cut_at is not None:
+                    self._add(buffer, episode, game)
+                    episode = []
+            starts[env] += length
+        return buffer
+
+    def _add(self, buffer: EpisodicBuffer, episode: list[_Step], game: int) -> None:
+        last = episode[-1].cut_at
+        seen = [step.observation for step in episode]
+        values = self._estimate(np.array([*seen, seen[-1] if last is None else last]))
+        for t, step in enumerate(episode):
+            buffer.add(
+                Batch(
+                    obs=step.observation,
+                    act=step.action,
+                    rew=np.clip(step.reward, -1, 1) if self._agent.clip_rewards else step.reward,
+                    done=step is episode[-1],
+                    info={
+                        "game": game,
+                        "score": float(step.reward),
+                        TRUNCATED: step.cut_at is not None,
+                    },
+                    policy={"value": values[t], "next_value": values[t + 1]},
+                )
+            )
+
+    def _estimate(self, observations: np.ndarray) -> np.ndarray:
+        """The values [n] of an episode's states, from its observations [n, ...]."""
+        agent, count = self._agent, len(observations)
+        stack_size = agent.state_shape[-1]
+        frames = observations.astype(agent.observation_dtype).reshape(count, *agent.frame_shape)
+        # Blank frames come before the episode, and fill the last chunk so that one shape compiles.
+        padding = [(stack_size - 1, -count % xla.CHUNK_STATES)] + [(0, 0)] * len(agent.frame_shape)
+        states = np.lib.stride_tricks.sliding_window_view(np.pad(frames, padding), stack_size, 0)
+        return xla.in_chunks(self._values, agent.learner.state.params, states)[:count]
+
+
+def save(path: Path, buffer: EpisodicBuffer, gamma: float) -> float:
+    """Writes an .npz of arrays [steps, ...]. Returns the mean of estimate less return."""
+    steps, indices = buffer.sample(0)
+    returns, _ = compute_episodic_return(
+        steps, buffer, indices, steps.policy.next_value, gamma=gamma, gae_lambda=1.0
+    )
+    with storage.atomic_write(path) as file:
+        np.savez_compressed(
+            file,
+            obs=steps.obs,
+            act=steps.act,
+            rew=steps.rew,
+            done=steps.done,
+            truncated=steps.info[TRUNCATED],
+            game=steps.info.game,
+            score=steps.info.score,
+            estimate=steps.policy.value,
+            discounted_return=returns,
+        )
+    return float(np.mean(steps.policy.value - returns))

@@ -1,0 +1,132 @@
+"""Where a run keeps its files, and which of them say what the run is."""
+
+from pathlib import Path
+
+import numpy as np
+
+from replay.disk import storage
+from replay.disk.storage import PathLike, Tree
+from replay.errors import MissingFileError, SettingError
+from runner.config.resolved_config import ResolvedConfig
+
+# These cannot alter the iterations already run, so they may differ on resuming.
+CHANGEABLE = (
+    "gpu_options.deterministic",
+    "Runner.diagnostics",
+    "Runner.diagnostic_states",
+    "Runner.num_iterations",
+    "Runner.replay_dir",  # It may move. Its contents are compared instead.
+    "Runner.successful_score",
+    "Runner.save_every_seconds",
+    "Runner.keep_replay",
+    "Runner.keep_weights_every",
+    "Runner.skip_damaged_replay",
+    "Runner.wandb_project",
+)
+_DESCRIBED = {"protocol", "spaces", "imports", "settings"}
+_WEIGHTS_FILE = "weights.{}.safetensors"
+
+
+class RunDirectory:
+    def __init__(self, root: PathLike) -> None:
+        self.root = Path(root).expanduser()
+        self.run_json = self.root / "run.json"
+        self.config = self.root / "config.gin"
+        self.metrics = self.root / "metrics.jsonl"
+        self.tensorboard = self.root / "tensorboard"
+        self.logs = self.root / "logs"
+        self.checkpoints = self.root / "checkpoints"
+        self.replay = self.root / "replay"
+        self.modules = self.root / "modules"
+
+    @classmethod
+    def around(cls, path: PathLike) -> "RunDirectory":
+        """`path`, or the folder above it if it is a run's checkpoints folder."""
+        directory = cls(path)
+        if directory.root.resolve().name == "checkpoints" and not directory.run_json.exists():
+            is_named = directory.root.name == "checkpoints"
+            return cls((directory.root if is_named else directory.root.resolve()).parent)
+        return directory
+
+    @classmethod
+    def existing(cls, path: PathLike) -> "RunDirectory":
+        directory = cls.around(path)
+        if not directory.root.is_dir():
+            raise MissingFileError(f"There is no directory {path}.")
+        if not directory.run_json.exists():
+            inside = sorted(str(found.parent) for found in directory.root.rglob("run.json"))
+            hint = f" Runs inside it: {', '.join(inside[:5])}." if inside else ""
+            raise MissingFileError(f"{path} is not a run: it has no run.json.{hint}")
+        return directory
+
+    def weights(self, iteration: int | str) -> Path:
+        """`iteration` is a number, "init" or "best"."""
+        return self.checkpoints / _WEIGHTS_FILE.format(iteration)
+
+    def weights_by_iteration(self) -> dict[int, Path]:
+        return storage.numbered_files(self.checkpoints, _WEIGHTS_FILE)
+
+    def description(self) -> Tree:
+        with storage.loaded_json(self.run_json) as description:
+            if missing := _DESCRIBED - description.keys():
+                raise ValueError(f"it lacks {', '.join(sorted(missing))}")
+            if not _is_well_formed(description):
+                raise ValueError("an entry is not of the kind that a run writes")
+        return description
+
+    def require_same_run(self, config: ResolvedConfig) -> None:
+        """Refuses a directory that holds another run, or files that a run would write over."""
+        if not self.run_json.exists():
+            ours = (
+                self.config,
+                self.metrics,
+                self.tensorboard,
+                self.logs,
+                self.checkpoints,
+                self.replay,
+            )
+            if taken := [path.name for path in ours if path.exists()]:
+                raise SettingError(
+                    f"{self.root} has {', '.join(taken)} but no run.json, so it is not a run that "
+                    "Levodopa can resume. Choose another --base_dir."
+                )
+            return
+        changes = config.changes_from(self.description()["settings"])
+        lines = [
+            f"  {name}: was {then}, is now {now}"
+            for name, (then, now) in changes.items()
+            if name not in CHANGEABLE
+        ]
+        if lines:
+            raise SettingError(
+                "\n".join([f"{self.root} holds a run with other settings:", *lines])
+                + f"\nTo resume it, use --gin_files={self.config}. "
+                "For a new run, choose another --base_dir."
+            )
+
+    def describe(self, description: Tree, config: ResolvedConfig) -> None:
+        whole = {**description, "imports": config.imports, "settings": config.values}
+        storage.save_json(self.run_json, whole)
+        storage.write_text(self.config, config.text())
+
+
+def _is_well_formed(description: Tree) -> bool:
+    match description:
+        case {
+            "protocol": {"game": str()},
+            "spaces": {
+                "num_actions": int(num_actions),
+                "observation_shape": list(shape),
+                "observation_dtype": str(dtype),
+                **others,
+            },
+            "imports": dict(imports),
+            "settings": dict(settings),
+        } if not others:
+            return (
+                all(type(size) is int and size > 0 for size in (num_actions, *shape))
+                and dtype in np.sctypeDict
+                and all(isinstance(folder, str | None) for folder in imports.values())
+                and all("." in name and isinstance(text, str) for name, text in settings.items())
+            )
+    return False

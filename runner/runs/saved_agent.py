@@ -1,0 +1,128 @@
+"""Rebuilds the agent of a run, with the settings and weights that it saved."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import gin
+from gymnasium import spaces
+
+from agents.base_agent import BaseAgent
+from agents.config import gin_state
+from replay.disk import storage
+from replay.disk.storage import PathLike, Tree
+from replay.errors import MissingFileError, SettingError
+from runner.config import gin_files, gin_statements, user_code
+from runner.config.agent_factory import create_agent
+from runner.output import console
+from runner.runs import checkpoints
+from runner.runs.run_directory import RunDirectory
+
+_NOT_FOR_ACTING = (
+    "environment_fn",
+    ".epsilon_fn",
+    ".optimizer",
+    ".loss_fn",
+    ".auxiliary_losses",
+    ".interventions",
+    ".diagnostics",
+)
+
+
+class SavedSpaces:
+    """Stands in for a run's environment, so that its agent can be built without one."""
+
+    def __init__(
+        self, num_actions: int, observation_shape: Iterable[int], observation_dtype: Any
+    ) -> None:
+        self.action_space = spaces.Discrete(num_actions)
+        self.observation_space = spaces.Space[Any](tuple(observation_shape), observation_dtype)
+
+
+@contextlib.contextmanager
+def configured_as(
+    run: RunDirectory,
+    more_files: Iterable[PathLike] = (),
+    more_bindings: Iterable[str] = (),
+    *,
+    trust_code: bool = False,
+) -> Iterator[None]:
+    """Binds the run's settings for a while, and then the caller's again.
+
+    A run may be a stranger's, so no module is taken from inside it unless `trust_code`.
+    """
+    if not run.config.is_file():
+        raise MissingFileError(f"{run.config} is missing. Resuming the run writes it again.")
+    more_files = [gin_statements.find(name) for name in more_files]
+    folders = user_code.folders_for_reading(run) + [path.parent for path in more_files]
+    if trust_code:  # Ahead of the working directory, which may have an edited one.
+        sys.path.insert(0, str(run.modules.resolve()))
+    with gin_state.Snapshot().in_force():
+        gin_files.load(
+            [run.config, *more_files],
+            more_bindings,
+            module_folders=[run.modules, *folders] if trust_code else folders,
+            untrusted=None if trust_code else run.root,
+        )
+        user_code.warn_of_edits(run, gin_state.imports)
+        yield
+
+
+def require_saved(run: RunDirectory, matters: Callable[[str], bool]) -> None:
+    """Refuses a run whose config.gin lacks a setting that matters, unless it is bound now."""
+    for name, value in run.description()["settings"].items():
+        owner, parameter = name.rsplit(".", 1)
+        if value.startswith("<") and matters(name) and parameter not in gin.get_bindings(owner):
+            raise SettingError(
+                f"{name} was {value} when {run.root} was trained, so it cannot be rebuilt. Make it "
+                f"@gin.configurable in a module, then import and bind it in {run.config}."
+            )
+
+
+def build_agent(run: RunDirectory, seed: int | None = None) -> BaseAgent:
+    """The run's agent before any training. Call it inside `configured_as`."""
+    seed = gin.query_parameter("Runner.seed") if seed is None else seed
+    require_saved(run, lambda name: not name.endswith(_NOT_FOR_ACTING))
+    return create_agent(SavedSpaces(**run.description()["spaces"]), seed=seed)
+
+
+def load_agent(
+    run_dir: PathLike, iteration: int | str = "latest", *, trust_code: bool = False
+) -> BaseAgent:
+    """A run's agent in `eval_mode`, with the weights of an iteration, "latest", "best" or "init".
+
+    It reads neither the replay nor the optimizer's state, and leaves gin as it was. With
+    `trust_code` it may import the run's copies of the modules that it was trained with.
+    """
+    run = RunDirectory.existing(run_dir)
+    weights = read_weights(run, iteration)
+    with configured_as(run, trust_code=trust_code):
+        agent = build_agent(run)
+    agent.learner.load_weights(weights["params"])
+    agent.eval_mode = True
+    return agent
+
+
+def read_weights(run: RunDirectory, iteration: int | str) -> Tree:
+    """Returns "params", and the "iteration" and "agent_steps" that they were saved at."""
+    numbered = run.weights_by_iteration()
+    if iteration == "latest" and not numbered and (state := checkpoints.read_newest(run)):
+        steps = state["agent"]["training_steps"]
+        console.say(f"No iteration has finished, so these are the weights saved at step {steps:,}.")
+        return {
+            "params": state["agent"]["learner"]["online"],
+            "iteration": -1,
+            "agent_steps": steps,
+        }
+
+    name = {"latest": max(numbered, default="init"), "-1": "init"}.get(str(iteration), iteration)
+    if not run.weights(name).is_file():
+        present = [n for n in ("init", "best") if run.weights(n).is_file()] + list(
+            map(str, numbered)
+        )
+        listed = ", ".join(present if len(present) <= 10 else [*present[:6], "…", *present[-2:]])
+        raise MissingFileError(
+            f"{run.root} has no weights for iteration {iteration}. It has {listed or 'none yet'}."
+        )
+    return storage.load_tree(run.weights(name))

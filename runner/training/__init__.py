@@ -1,0 +1,1 @@
+"""Iterations, phases, the loop and its stop rules."""

@@ -1,0 +1,182 @@
+"""Training on a fixed dataset. An iteration's steps are nominal: they only pace the updates."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import gin
+import numpy as np
+
+from agents import ReplayAgent
+from agents.base_agent import BaseAgent
+from agents.config.settings import PositiveCount, Share, configurable
+from replay.disk.segments import Layout
+from replay.disk.storage import Tree
+from replay.dopamine import shards
+from replay.errors import SettingError, UserError, first_that_opens
+from replay.fixed_replay_buffer import FixedReplayBuffer
+from runner.analysis import replay_folder, states
+from runner.output import console
+from runner.training.phase import Phase
+from runner.training.stop_rules import ExactTrainingSteps, Rule
+
+_SHARD_ROWS = 1_000_000  # Our own segments are smaller, and count by their rows.
+
+
+@configurable(fixed=("agent", "path", "game"))
+class OfflineData:
+    """Each iteration draws `num_buffers` shards, and uses the leading `fraction` of each.
+
+    `run_number` picks a run where the path is a dataset of several.
+    """
+
+    def __init__(
+        self,
+        agent: BaseAgent,
+        path: Path,
+        game: str,
+        num_buffers: PositiveCount = 5,
+        fraction: Share = 1.0,
+        run_number: int | str = 1,
+    ) -> None:
+        if not isinstance(agent, ReplayAgent):
+            raise SettingError(
+                f"{type(agent).__name__} needs its own latest steps, so it cannot train offline."
+            )
+        if agent.replay_scheme == "prioritized":
+            console.warn("Offline data is sampled uniformly, so the agent's priorities are unused.")
+        self.agent = agent
+        self._fraction = fraction
+        choice = replay_folder.choose(path, game, str(run_number))
+        self._folder, found = choice.folder, shards.find_shards(choice.folder)
+        warn_if_partial(found[min(found)])
+        self._layout = first_that_opens(lambda shard: shard.layout(), [*found.values()])
+        states.require_game(self._layout.game or choice.game, game, choice.folder)
+        dtype = self._layout.dtype_for(agent.observation_dtype)
+        self._layout.require(Layout(agent.frame_shape, dtype), choice.folder)
+        self._suffix = max(found) if choice.newest_only else None
+
+        summaries = {n: shard.summary() for n, shard in found.items() if self._suffix in (None, n)}
+        self.checksums = {str(n): summary.checksum for n, summary in summaries.items()}
+        mean_rows = max(sum(summary.rows for summary in summaries.values()) / len(summaries), 1)
+        if isinstance(found[max(found)], shards.OwnShard):
+            num_buffers = math.ceil(num_buffers * _SHARD_ROWS / mean_rows)
+        else:
+            mean_rows = min(mean_rows, agent.replay_size.replay_capacity)
+        self._num_buffers = min(num_buffers, len(summaries))
+        self.rows_in_memory = math.ceil(self._num_buffers * mean_rows * fraction)
+        self.rng = np.random.default_rng(0)
+
+    def draw(self, seed: np.random.SeedSequence) -> list[int]:
+        """Loads an iteration's shards into the agent. Returns their numbers."""
+        for_shards, for_batches = (np.random.default_rng(s) for s in seed.spawn(2))
+        if self.agent.dataset is None or self._num_buffers < len(self.checksums):
+            self.agent.dataset = None  # Or two sets would be in memory at once.
+            self.rng.bit_generator.state = for_shards.bit_generator.state
+            self.agent.dataset = self._load()
+        self.rng.bit_generator.state = for_batches.bit_generator.state
+        return self.agent.dataset.loaded_suffixes
+
+    def _load(self) -> FixedReplayBuffer:
+        agent = self.agent
+        dataset = FixedReplayBuffer(
+            self._folder,
+            self._suffix,
+            agent.frame_shape,
+            agent.state_shape[-1],
+            agent.replay_size.replay_capacity,
+            agent.replay_size.batch_size,
+            agent.update_horizon,
+            agent.gamma,
+            self._layout.dtype_for(agent.observation_dtype),
+            self.rng,
+            num_buffers=self._num_buffers,
+            fraction=self._fraction,
+            clip_rewards=agent.clip_rewards,
+        )
+        if not dataset.count_transitions():
+            raise SettingError(
+                f"The rows read from {self._folder} make no whole transition. "
+                "Raise OfflineData.fraction or ReplayBuffer.replay_capacity."
+            )
+        if dataset.update_horizon != agent.update_horizon:
+            raise SettingError(
+                f"Bind {type(agent).__name__}.update_horizon = {dataset.update_horizon}, "
+                f"as {self._folder} has it."
+            )
+        states.require_action(dataset.largest_action(), agent, self._folder)
+        console.say(f"Training on {dataset.count_transitions():,} transitions from {self._folder}")
+        return dataset
+
+
+class OfflinePhase(Phase):
+    def __init__(self, data: OfflineData) -> None:
+        super().__init__("train", ExactTrainingSteps, data.agent.stopwatch)
+        self._data = data
+        self._shards: list[int] = []
+        self._resumed: Tree | None = None
+
+    def play(self, budget: int, seed: np.random.SeedSequence) -> Iterator[None]:
+        """It loads the shards even for a turn that is over, since diagnostics sample them."""
+        self._shards = self._data.draw(seed)
+        if self.rule and self._resumed:
+            if self._shards != self._resumed["shards"]:
+                raise SettingError(
+                    f"The run was training on shards {self._resumed['shards']}, and they can no "
+                    "longer all be read. Restore them, or start again in another --base_dir."
+                )
+            self._data.rng.bit_generator.state = self._resumed["rng"]
+        self._resumed = None
+        return super().play(budget, seed)
+
+    def _rounds(self, rule: Rule, seed: np.random.SeedSequence) -> Iterator[None]:
+        agent = self._data.agent
+        while not rule.finished:
+            steps = min(agent.update_period, rule.budget - rule.steps)
+            agent.learn_offline(steps)
+            rule.steps += steps
+            yield
+
+    def close(self) -> None:
+        self._data.agent.dataset = None
+
+    def state(self) -> Tree:
+        return super().state() | {"shards": self._shards, "rng": self._data.rng.bit_generator.state}
+
+    def restore(self, state: Tree) -> None:
+        super().restore(state)
+        self._resumed = state
+
+
+def warn_if_partial(first: shards.Shard) -> None:
+    with contextlib.suppress(UserError):  # Reading it will name the fault.
+        if isinstance(first, shards.OwnShard) and not first.begins_the_run():
+            console.warn(
+                f"{first.path.parent} lacks the run's first steps. "
+                "A run keeps them all only with Runner.keep_replay."
+            )
+
+
+def require_online() -> None:
+    if gin.get_bindings(OfflineData):
+        raise SettingError(
+            "These settings are for offline training. Name the data with --replay_dir."
+        )
+
+
+def require_same_dataset(then: Tree | None, now: Tree | None, path: str | None) -> None:
+    """Takes the checksums of the shards by number, or None for an online run."""
+    if then == now:
+        return
+    if then is None or now is None:
+        was = "online. Leave out" if then is None else "offline. Give"
+        raise SettingError(
+            f"This run was trained {was} --replay_dir, or choose another --base_dir."
+        )
+    changed = sorted({number for number, _ in then.items() ^ now.items()}, key=int)
+    raise SettingError(
+        f"The dataset in {path} has changed since the run started: shard(s) "
+        f"{', '.join(changed[:10])} are new, gone or different. Restore it, or choose another "
+        "--base_dir."
+    )

@@ -1,0 +1,105 @@
+"""Starts a new run from the weights of another, ours or Dopamine's."""
+
+import ast
+import contextlib
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from agents import RainbowAgent
+from agents.base_agent import BaseAgent
+from agents.networks.base import is_head
+from replay.disk.storage import Tree
+from replay.errors import MissingFileError, SettingError
+from runner.compat import checkpoints as dopamine_checkpoints
+from runner.config.agent_names import AGENTS
+from runner.envs.emulators import AtariProtocol, Emulators, find_game, same_game
+from runner.output import console
+from runner.runs import saved_agent
+from runner.runs.run_directory import RunDirectory
+
+
+class _Source(NamedTuple):
+    weights: Tree
+    game: str | None = None  # Dopamine's checkpoints say neither this,
+    settings: dict[str, str] | None = None  # nor this.
+
+
+def load(
+    agent: BaseAgent, source: Path, iteration: int | str, game: str, *, fresh_head: bool
+) -> None:
+    """Gives the online and target networks those weights. The optimizer starts afresh."""
+    saved, their_game, settings = _read(source, iteration)
+    own = agent.learner.weights()
+    heads, their_heads = ({n: w[n] for n in filter(is_head, w)} for w in (own, saved))
+    fits = _shapes(heads) == _shapes(their_heads) and _means_the_same(agent, settings)
+    if fresh_head or not fits or _actions_differ(game, their_game):
+        if not fresh_head:
+            console.say(f"The outputs are not those of {source}, so the head starts afresh.")
+        saved = {n: w for n, w in saved.items() if n not in their_heads} | heads
+    elif their_game is None:
+        console.say(
+            f"The head of {source} fits, and is kept. If it is another game's or agent's, "
+            "bind Runner.fresh_head = True."
+        )
+    if "embedding" in own:  # IQN can start from another agent's torso.
+        saved.setdefault("embedding", own["embedding"])
+    try:
+        agent.learner.load_weights(saved)
+    except SettingError as error:
+        raise SettingError(f"--init_from={source}: {error.message}") from None
+    if agent.has_target:
+        agent.learner.sync_target()
+
+
+def freeze_torso(agent: BaseAgent) -> None:
+    layers = list(agent.learner.state.params)
+    if not any(map(is_head, layers)):
+        raise SettingError('--freeze_torso needs a network whose output layer is named "head".')
+    agent.learner.freeze([name for name in layers if not is_head(name)])
+
+
+def _read(source: Path, iteration: int | str) -> _Source:
+    """No code of that run is imported."""
+    if folder := dopamine_checkpoints.folder_of(source):
+        files = {str(number): path for number, path in dopamine_checkpoints.find(folder).items()}
+        path = [*files.values()][-1] if iteration == "latest" else files.get(str(iteration))
+        if path is None:
+            raise MissingFileError(f"{folder} has no ckpt.{iteration}. It has {', '.join(files)}.")
+        return _Source(dopamine_checkpoints.read_weights(path))
+    run = RunDirectory.existing(source)
+    params = saved_agent.read_weights(run, iteration)["params"]
+    description = run.description()
+    return _Source(params, description["protocol"]["game"], description["settings"])
+
+
+def _means_the_same(agent: BaseAgent, settings: dict[str, str] | None) -> bool:
+    """51 logits and 51 quantiles have one shape, as do two distributions over other supports."""
+    theirs = AGENTS.get((settings or {}).get("create_agent.agent_name", "").strip("'"))
+    if not settings or theirs is None:
+        return True
+    if not isinstance(agent, theirs):
+        return False
+    if not isinstance(agent, RainbowAgent):
+        return True
+    low, high = (ast.literal_eval(settings[f"RainbowAgent.{end}"]) for end in ("vmin", "vmax"))
+    return bool((agent.vmin, agent.vmax) == (-high if low is None else low, high))
+
+
+def _shapes(layer: Tree | None) -> Tree | None:
+    return jax.tree.map(np.shape, layer)
+
+
+def _actions_differ(game: str, other: str | None) -> bool:
+    """Two games can have the same number of actions, with other meanings."""
+    if other is None or same_game(game, other):
+        return False
+    games = [found for name in (game, other) if (found := find_game(name))]
+    return len(games) < 2 or _action_names(games[0]) != _action_names(games[1])
+
+
+def _action_names(game: str) -> list[str]:
+    with contextlib.closing(Emulators(AtariProtocol(game), 1)) as emulators:
+        return emulators.action_names

@@ -1,0 +1,313 @@
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from PIL import Image
+
+from replay.disk import storage
+from runner import analysis, coherence, train
+from runner.analysis import plot
+from runner.analysis.probe import Probe
+from runner.envs.gym_lib import INPUT_BOUNDS
+from tests.helpers import (
+    finish,
+    flip_a_bit,
+    metrics,
+    snapshot,
+    start,
+    train_cartpole,
+    training_flags,
+    wait_until,
+)
+from tests.replay.dopamine_files import write_shard
+from tests.runner.analysis.helpers import Output, analyse, attempt, perceptron
+
+SETTINGS = ["Runner.num_iterations = 7", "create_optimizer.learning_rate = 0.02"]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return train_cartpole(tmp_path_factory.mktemp("analysis") / "run", *SETTINGS)
+
+
+@pytest.fixture
+def run(trained):
+    return Path(shutil.copytree(trained, "run_3"))
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    monkeypatch.setattr(plot, "save", lambda *_: None)
+
+
+@pytest.fixture
+def diagnosed(monkeypatch, no_plots):
+    """Grows by one for each checkpoint that goes through the network."""
+    calls, diagnose = [], Probe.diagnose
+    monkeypatch.setattr(Probe, "diagnose", lambda *args: calls.append(1) or diagnose(*args))
+    return calls
+
+
+def by_hand(run, iteration, states):
+    """The two hidden layers and the greedy actions."""
+    saved = safetensors.numpy.load_file(run / f"checkpoints/weights.{iteration}.safetensors")
+    *layers, head = [
+        (saved[f"params/{n}/kernel"], saved[f"params/{n}/bias"])
+        for n in ("dense_0", "dense_1", "head")
+    ]
+    first, features = perceptron(states, layers, INPUT_BOUNDS["CartPole"])
+    return first, features, (features @ head[0] + head[1]).argmax(axis=1)
+
+
+def test_the_files_hold_what_the_weights_give_and_the_run_is_unchanged(run, capsys):
+    before = snapshot(run)
+    output = analyse(run)
+    assert {
+        name: data for name, data in snapshot(run).items() if not name.startswith("coherence/")
+    } == before
+    printed = capsys.readouterr().out
+    assert "coherence" in printed.splitlines()[0]
+    assert printed.endswith(f"The plot is {output.folder}/diagnostics.png\n")
+    assert Image.open(output.folder / "diagnostics.png").width > 1500
+
+    assert output["checkpoints.npy"].tolist() == list(range(-1, 7))
+    assert (output["features.npy"].shape, output["norms.npy"].shape) == ((6, 64, 16), (8, 64))
+    states = output["states.npz"]
+    assert len(np.unique(states["state"], axis=0)) == 64
+    first, features, actions = by_hand(run, 3, states["state"])
+    np.testing.assert_allclose(output["features.npy"][4], features, atol=1e-4)
+    value, norms = analysis.calculate_coherence(output["features.npy"][4])
+    assert output["coherence.npy"][4] == output.column("coherence")[4] == value
+    np.testing.assert_array_equal(output["norms.npy"][4], norms)
+
+    goes_on = states["terminal"] == 0
+    products = (features * by_hand(run, 3, states["next_state"])[1]).sum(axis=1)
+    assert output.column("co_adaptation")[4] == pytest.approx(products[goes_on].mean(), rel=1e-4)
+    assert output.column("policy_change")[4] == np.mean(
+        actions != by_hand(run, 2, states["state"])[2]
+    )
+    assert output.column("dormant_ratio_0_dense_1")[4] == np.mean(features.max(axis=0) == 0)
+    assert (
+        output.column("dormant_ratio_0")[4]
+        == np.mean(np.hstack([first, features]).max(axis=0) == 0)
+        > 0
+    )
+    assert output.column("train_average_return")[1:].tolist() == [
+        r["train_average_return"] for r in metrics(run)
+    ]
+
+
+def test_residual_mode_has_its_own_files_and_no_next_state_after_a_terminal(run, no_plots):
+    plain = snapshot(analyse(run, "--residual_td=0").folder)
+    output = analyse(run, "--residual_td=1", "--gamma=0.5")
+    assert {
+        name: data for name, data in snapshot(output.folder).items() if "residual_" not in name
+    } == plain
+    states = output["states.npz"]
+    assert states["terminal"].any()
+    features, following = (
+        by_hand(run, "init", states[name])[1] for name in ("state", "next_state")
+    )
+    expected = features - 0.5 * following * (1 - states["terminal"][:, None])
+    np.testing.assert_allclose(output["features.npy"][0], expected, atol=1e-5)
+
+
+def test_a_second_call_computes_only_what_is_new_on_the_same_states(run, diagnosed):
+    output = analyse(run, "--checkpoint_every=3")
+    assert (output["checkpoints.npy"].tolist(), len(diagnosed)) == ([-1, 2, 5], 3)
+    states, values = output["states.npz"]["state"], output["coherence.npy"]
+
+    train_cartpole(run, *SETTINGS, "Runner.num_iterations = 9")
+    (run / "checkpoints/weights.2.safetensors").unlink()
+    analyse(run, "--checkpoint_every=3")
+    assert (output["checkpoints.npy"].tolist(), len(diagnosed)) == ([-1, 2, 5, 8], 4)
+    np.testing.assert_array_equal(output["states.npz"]["state"], states)
+    np.testing.assert_array_equal(output["coherence.npy"][:3], values)
+    analyse(run)
+    assert (output["checkpoints.npy"].tolist(), len(diagnosed)) == (list(range(-1, 9)), 10)
+    assert np.isfinite(output["features.npy"]).all()
+
+
+@pytest.mark.parametrize(
+    "change", ["--seed=1", "--debug_mode", "--gin_bindings=MLPNetwork.input_bounds=None"]
+)
+def test_results_of_other_settings_are_moved_aside_whole(run, diagnosed, change, capsys):
+    before = snapshot(analyse(run).folder)
+    output = analyse(run, change)
+    assert len(diagnosed) == 16
+    assert snapshot(output.folder / "earlier_1") | {".lock": b""} == before
+    assert "earlier_1" in capsys.readouterr().err
+    shutil.rmtree(run / "replay")
+    assert snapshot(analyse(run).folder).items() >= before.items()  # They come back when asked for.
+    assert len(diagnosed) == 16
+
+
+def test_a_short_live_run_keeps_its_first_states_in_both_modes(run, diagnosed):
+    assert coherence.main([f"--checkpoint_dir={run}"]) == 0
+    train_cartpole(run, *SETTINGS, "Runner.num_iterations = 8")
+    assert coherence.main([f"--checkpoint_dir={run}"]) == 0
+    assert len(diagnosed) == 9
+    assert coherence.main([f"--checkpoint_dir={run}", "--residual_td"]) == 0
+    (folder,) = (run / "coherence").iterdir()
+    assert (folder / "residual_states.npz").read_bytes() == (folder / "states.npz").read_bytes()
+
+
+def test_what_has_no_effect_is_reported_and_a_shorter_run_drops_later_results(
+    run, no_plots, capsys
+):
+    analyse(run, "--gin_bindings=DQNAgent.gamma=0.5", "--run_number=4", "--gamma=0.5")
+    errors = capsys.readouterr().err
+    for words in (
+        "on the analysis: DQNAgent.gamma.",
+        "--run_number has no effect",
+        "--gamma has no effect",
+    ):
+        assert words in errors
+    for iteration in range(2, 7):
+        (run / f"checkpoints/weights.{iteration}.safetensors").unlink()
+    assert analyse(run)["checkpoints.npy"].tolist() == [-1, 0, 1]
+
+
+def test_damaged_and_non_finite_checkpoints_are_named_and_get_nan(run, capsys):
+    flip_a_bit(run / "checkpoints/weights.1.safetensors")
+    weights = storage.load_tree(run / "checkpoints/weights.3.safetensors")
+    weights["params"]["dense_1"]["bias"] = np.full(16, np.nan, np.float32)
+    storage.save_tree(run / "checkpoints/weights.3.safetensors", weights)
+    output = analyse(run)
+    errors = capsys.readouterr().err
+    assert "weights.1.safetensors gets NaN: its file is damaged" in errors
+    assert "weights.3.safetensors gets NaN: its features are NaN or infinite" in errors
+    for values in (
+        output["coherence.npy"],
+        output["norms.npy"][:, 0],
+        output["features.npy"][:, 0, 0],
+        output.column("srank"),
+    ):
+        assert np.flatnonzero(np.isnan(values)).tolist() == [2, 4]
+
+
+def test_the_traps_are_flagged(run, no_plots, capsys):
+    output = analyse(run, "--batch_size=8") and Output(run, 8)
+    errors = capsys.readouterr().err
+    assert "coherence is trivially 1" in errors
+    assert "one state has a direction to itself" in errors
+    assert (output.column("one_state_dominates")[0], output["coherence.npy"][0]) == (
+        1,
+        pytest.approx(1),
+    )
+
+    weights = storage.load_tree(run / "checkpoints/weights.0.safetensors")
+    weights["params"]["dense_1"]["kernel"] = np.tile(
+        np.linspace(100, 900, 16, dtype=np.float32), (16, 1)
+    )
+    storage.save_tree(run / "checkpoints/weights.0.safetensors", weights)
+    assert analyse(run).column("rank_counts_rounding")[:2].tolist() == [0, 1]
+    assert "small enough to be float32 rounding" in capsys.readouterr().err
+
+    weights["params"]["dense_1"]["kernel"] *= -1
+    weights["params"]["dense_1"]["bias"] = np.zeros(16, np.float32)
+    storage.save_tree(run / "checkpoints/weights.0.safetensors", weights)
+    assert analyse(run).column("collapsed")[:2].tolist() == [0, 1]
+
+
+def test_a_sweep_is_compared_on_the_same_states_and_one_failure_stops_no_other(
+    run, no_plots, capsys
+):
+    given = analyse(run).folder / "states.npz"
+    Path("sweep/b").mkdir(parents=True)
+    Path("sweep/b/rainbow").symlink_to(train_cartpole("elsewhere", agent="rainbow").resolve())
+    shutil.copytree(run, "sweep/a", ignore=shutil.ignore_patterns("config.gin", "coherence"))
+    assert coherence.main(["--checkpoint_dir=sweep", f"--states={given}"]) == 1
+    assert "1 of 2 runs were not analysed: sweep/a." in capsys.readouterr().err
+    np.testing.assert_array_equal(
+        Output("sweep/b/rainbow")["states.npz"]["state"], np.load(given)["state"]
+    )
+
+
+def test_with_only_its_directory_a_short_atari_run_is_analysed_on_all_its_states(
+    run, no_plots, capsys
+):
+    bindings = ["import tests.parts", "DQNAgent.network = @SmallNetwork", "Runner.num_envs = 2"]
+    assert train.main([*training_flags("dqn.gin", "pong", bindings), "--debug"]) == 0
+    assert coherence.main(["--checkpoint_dir=pong"]) == 0
+    assert Output("pong", 400)["states.npz"]["state"].shape == (400, 84, 84, 4)
+
+    frames = np.zeros((100, 84, 84), np.uint8)
+    write_shard(Path("data/Pong/1/replay_logs"), 0, frames, actions=17)
+    write_shard(Path("data/Qbert/1/replay_logs"), 0, frames)
+    for flag, message in [
+        ("--replay_dir=data/Qbert/1", "holds Qbert, and the agent played Pong"),
+        ("--replay_dir=data/Qbert", "has no replay of Pong. It has Qbert."),
+        ("--replay_dir=data/Pong/1", "holds action 17, and the agent has only 6"),
+        (f"--replay_dir={run}", "holds CartPole-v1, and the agent played Pong"),
+        (
+            f"--states={analyse(run).folder}/states.npz",
+            "states of shape (4, 1), and the agent takes (84, 84, 4)",
+        ),
+    ]:
+        assert attempt("pong", flag) == 1
+        assert message in capsys.readouterr().err
+
+
+def test_a_dataset_root_gives_the_run_that_the_directory_is_named_for(run, no_plots, capsys):
+    for number in (3, 5):
+        write_shard(
+            Path(f"data/CartPole-v1/{number}/replay_logs"), 10, np.full((100, 4, 1), float(number))
+        )
+    assert np.unique(analyse(run, "--replay_dir=data")["states.npz"]["state"]) == [3]
+    assert "data/CartPole-v1/3/replay_logs" in capsys.readouterr().err
+    assert np.unique(
+        analyse(run, "--replay_dir=data", "--run_number=5")["states.npz"]["state"]
+    ) == [5]
+    assert attempt(run, "--replay_dir=data", "--run_number=1") == 1
+    assert "no run 1. Pass --run_number, one of 3, 5." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--checkpoint_dir=absent"], "no directory absent"),
+        (["--checkpoint_dir=empty"], "empty holds no run"),
+        (["--replay_dir=absent"], "no replay directory absent"),
+        (["--replay_dir=empty"], "empty holds no replay"),
+        (["--replay_dir=wide"], "shape (9,) and type float32, not (4,)"),
+        (["--replay_dir=cut"], "observation_ckpt.0.gz is cut off"),
+        (["--batch_size=5000"], "--batch_size is 5,000, and there are only 7"),
+        (["--states=run_3/run.json"], "is not a states.npz"),
+        (["--game=Pong"], "played CartPole-v1"),
+        (["--agent_name=jax_rainbow"], "has a DQNAgent"),
+        (["--residual_td", "0"], "'0' belongs to no flag"),
+        (["--gamma=nan", "--residual_td"], "gamma"),
+        (["--gin_bindings=MLPNetwork.hidden_units=32"], "do not fit"),
+    ],
+)
+def test_a_mistake_is_explained_before_anything_is_written(run, flags, message, capsys):
+    Path("empty").mkdir()
+    write_shard(Path("wide"), 0, np.zeros((100, 9), np.float32))
+    write_shard(Path("cut"), 0, np.random.default_rng(0).random((100, 4)))
+    cut = Path("cut/$store$_observation_ckpt.0.gz")
+    cut.write_bytes(cut.read_bytes()[:1000])
+    assert attempt(run, *flags) == 1
+    assert message in capsys.readouterr().err
+    assert not (run / "coherence").exists()
+
+
+def test_killed_midway_and_called_again_it_writes_the_same_files(run):
+    for iteration in range(7, 60):
+        shutil.copy(
+            run / f"checkpoints/weights.{iteration % 7}.safetensors",
+            run / f"checkpoints/weights.{iteration}.safetensors",
+        )
+    shutil.copytree(run, "killed")
+    unbroken, killed = analyse(run), Output("killed")
+    for name in ("states.npz", "cache/after.3.safetensors", "cache/after.30.safetensors"):
+        process = start("coherence", ["--checkpoint_dir=killed", "--batch_size=64"])
+        assert wait_until((killed.folder / name).exists, process), finish(process)
+        process.kill()
+        assert finish(process)[0] == -signal.SIGKILL
+    assert 20 < len(killed["coherence.npy"]) < 61
+    analyse("killed")
+    assert snapshot(killed.folder) == snapshot(unbroken.folder)

@@ -1,0 +1,123 @@
+"""Real processes on real Atari, killed at random, end as an unbroken run does."""
+
+import contextlib
+import json
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+
+from replay.disk import storage
+from tests.helpers import assert_same_outcome, finish, metrics, start, training_flags, wait_until
+
+
+def saves(run):
+    return storage.numbered_files(Path(run, "checkpoints"), "state.{}.safetensors")
+
+
+def is_saving(run):
+    return any(Path(run).glob("[cr]*/.*.partial"))
+
+
+def saved_steps(run):
+    """The training steps in the newest save, read from its header alone."""
+    while found := saves(run):
+        with (
+            contextlib.suppress(FileNotFoundError),
+            safetensors.safe_open(found[max(found)], "numpy") as file,
+        ):
+            return json.loads(file.metadata()["levodopa"])["values"]["agent"]["training_steps"]
+    return 0
+
+
+def wait_for_step(run, step, process):
+    """And for a save of this process's own, so that the kill never falls in its start-up."""
+    newest = max(saves(run), default=0)
+
+    def has_passed():
+        time.sleep(0.02)
+        return max(saves(run), default=0) > newest and saved_steps(run) >= step
+
+    assert wait_until(has_passed, process), finish(process)
+
+
+def check(preset, bindings, kills, seed):
+    def launch(run, save_every_seconds):
+        return start(
+            "train",
+            training_flags(
+                preset, run, [*bindings, f"Runner.save_every_seconds = {save_every_seconds}"]
+            ),
+        )
+
+    assert finish(launch("unbroken", 600))[0] == 0
+    last = metrics("unbroken")[-1]
+    seconds = last["elapsed_seconds"] / 60
+    rng, cut_saves = np.random.default_rng(seed), 0
+    for kill, fraction in enumerate(np.sort(rng.uniform(0, 0.75, kills))):
+        process = launch("killed", seconds)
+        wait_for_step("killed", fraction * last["agent_steps"], process)
+        time.sleep(rng.random() * seconds)
+        if kill % 2:
+            wait_until(lambda: is_saving("killed"), process)
+        process.kill()
+        status, errors = finish(process)
+        assert (status, "Warning" in errors) == (-signal.SIGKILL, False), errors
+        cut_saves += is_saving("killed")
+    assert finish(launch("killed", 600))[0] == 0
+    assert_same_outcome("killed", "unbroken")
+    assert not is_saving("killed")
+
+    process = launch("stopped", 600)
+    wait_for_step("stopped", 1, process)
+    time.sleep(3 * seconds)
+    process.terminate()
+    status, errors = finish(process)
+    assert (status, "Run the same command to go on" in errors) == (128 + signal.SIGTERM, True)
+    state = storage.load_tree(saves("stopped")[max(saves("stopped"))])
+    assert any(
+        games["lengths"].any() for p in ("training", "evaluation") if (games := state[p]["games"])
+    )
+    assert finish(launch("stopped", 600))[0] == 0
+    assert_same_outcome("stopped", "unbroken")
+    return cut_saves
+
+
+def settings(agent, game, num_envs, training_steps):
+    return [
+        f"create_atari_environment.game_name = '{game}'",
+        f"Runner.num_envs = {num_envs}",
+        "Runner.num_iterations = 3",
+        f"Runner.training_steps = {training_steps}",
+        "Runner.evaluation_steps = 100",
+        "Runner.num_eval_envs = 1",
+        "ReplayBuffer.replay_capacity = 1000",
+        "ReplayBuffer.batch_size = 4",
+        f"{agent}.min_replay_history = 100",
+        f"{agent}.target_update_period = 200",
+        f"{agent}.epsilon_decay_period = 500",
+        f"{agent}.epsilon_train = 0.2",
+        f"{agent}.epsilon_eval = 0.2",
+    ]
+
+
+def test_short():
+    small = ["import tests.parts", "RainbowAgent.network = @SmallNetwork"]
+    check("rainbow.gin", settings("RainbowAgent", "Qbert", 2, 800) + small, kills=3, seed=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("num_envs", [1, 8])
+@pytest.mark.parametrize("game", ["Qbert", "Breakout"])
+def test_twenty_kills(game, num_envs, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")  # Each process compiles, as a user's does.
+    preset, agent = (
+        ("rainbow.gin", "RainbowAgent")
+        if (game == "Qbert") == (num_envs == 8)
+        else ("dqn.gin", "DQNAgent")
+    )
+    bindings = [*settings(agent, game, num_envs, 1200), f"{agent}.update_period = 8"]
+    assert check(preset, bindings, kills=20, seed=num_envs) >= 3
