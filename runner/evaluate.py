@@ -15,8 +15,8 @@ from agents import Agent, seeds
 from replay.errors import SettingError
 from runner import cli
 from runner.config import agent_factory, flag_bindings
-from runner.envs.emulators import same_game
 from runner.envs.factory import EnvFactory
+from runner.envs.game_names import same_game
 from runner.envs.resumable import History
 from runner.evaluation import evaluation_rule, summarise
 from runner.output import console, recording, video

@@ -19,8 +19,8 @@ from runner.config import gin_files, resolved_config, user_code
 from runner.config.agent_factory import create_agent, require_same_spaces
 from runner.config.agent_names import AGENTS
 from runner.config.plan import Plan, Schedule
-from runner.envs.emulators import find_game
 from runner.envs.factory import EnvFactory
+from runner.envs.game_names import find_game
 from runner.output import console, wandb_sink
 from runner.runs.checkpoints import has_save
 from runner.runs.run_directory import RunDirectory

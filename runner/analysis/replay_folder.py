@@ -5,7 +5,7 @@ from pathlib import Path
 from replay.dopamine import shards
 from replay.errors import MissingFileError, SettingError
 from runner.analysis.states import ReplayChoice
-from runner.envs.emulators import find_game
+from runner.envs.game_names import find_game
 
 _DATASET_FOLDER = "replay_logs"
 

@@ -20,7 +20,7 @@ from replay.errors import (
     first_that_opens,
 )
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from runner.envs.emulators import same_game
+from runner.envs.game_names import same_game
 from runner.output import console
 
 RANDOM = "random"

@@ -21,7 +21,7 @@ from replay.errors import (
 from runner.compat import checkpoints as dopamine_checkpoints
 from runner.compat import logs as dopamine_logs
 from runner.config import gin_files, resolved_config
-from runner.envs import atari_lib, emulators, gym_lib
+from runner.envs import atari_lib, game_names, gym_lib
 from runner.envs.factory import EnvFactory
 from runner.output import console, metrics
 from runner.runs import saved_agent
@@ -103,7 +103,7 @@ def _our_run(path: Path) -> RunDirectory | None:
 def _open_ours(run: RunDirectory, hints: Hints) -> Subject:
     description = run.description()
     game, own = description["protocol"]["game"], description["settings"]
-    if hints.game and not emulators.same_game(hints.game, game):
+    if hints.game and not game_names.same_game(hints.game, game):
         raise SettingError(f"--game is {hints.game}, and the run in {run.root} played {game}.")
     with saved_agent.configured_as(
         run, hints.gin_files, hints.gin_bindings, trust_code=hints.trust_code

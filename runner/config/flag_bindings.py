@@ -8,7 +8,7 @@ import gin
 from agents.config import gin_state
 from runner.config import agent_factory
 from runner.config.agent_names import agent_class
-from runner.envs import atari_lib, emulators, gym_lib
+from runner.envs import atari_lib, game_names, gym_lib
 from runner.run_experiment import Runner
 
 _DEBUG_LIMITS = {
@@ -48,7 +48,7 @@ def bound_game() -> str:
             str(bindings[n]) for n in ("environment_name", "version") if bindings.get(n)
         )
     game = str(gin.get_bindings(atari_lib.create_atari_environment).get("game_name"))
-    return emulators.find_game(game) or getattr(create, "__name__", "environment")
+    return game_names.find_game(game) or getattr(create, "__name__", "environment")
 
 
 def debug_bindings() -> list[str]:

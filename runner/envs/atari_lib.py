@@ -8,7 +8,8 @@ from gymnasium import wrappers
 
 from agents.config.settings import Count, PositiveCount, Range, configurable
 from replay.errors import UserError
-from runner.envs.emulators import FRAME_SIZE, AtariProtocol, Emulators, game_named
+from runner.envs.emulators import FRAME_SIZE, AtariProtocol, Emulators
+from runner.envs.game_names import game_named
 
 MAX_EPISODE_STEPS = 27_000  # 108,000 frames: half an hour of play.
 _FrameSize = Annotated[int, Range("a whole number from 8 to 160, the screen's width", 8, 160)]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,40 +9,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 from ale_py import roms
-from ale_py.registration import rom_id_to_name
 from ale_py.vector_env import AtariVectorEnv
 
 from replay.core.machine import usable_cores
-from replay.errors import SettingError, suggestion
+from runner.envs.game_names import ROM_IDS
 from runner.envs.vector import Step
 
 FRAME_SIZE = 84
-_ROM_IDS = {rom_id_to_name(rom): rom for rom in roms.get_all_rom_ids()}
-_TWO_PLAYER_GAMES = ("Combat", "Joust", "MazeCraze", "Warlords")  # Loading one ends the process.
-
-
-def find_game(name: str) -> str | None:
-    """MsPacman, for any of `MsPacman`, `ms_pacman` and `ALE/MsPacman-v5`."""
-    bare = re.sub(r"^ale/|(noframeskip|deterministic)?-v\d$|[\W_]", "", name.lower())
-    return next((game for game in _ROM_IDS if game.lower() == bare), None)
-
-
-def same_game(name: str, other: str) -> bool:
-    """For Gymnasium ids too, whatever their versions."""
-    first, second = (find_game(n) or n.rsplit(":")[-1].split("-v")[0] for n in (name, other))
-    return first == second
-
-
-def game_named(name: str) -> str:
-    game = find_game(name)
-    if game is None:
-        hint = suggestion(name, _ROM_IDS)
-        if name in gymnasium.registry:
-            hint = " For a Gymnasium environment, start from dqn_cartpole.gin."
-        raise SettingError(f"There is no Atari game called {name!r}.{hint}")
-    if game in _TWO_PLAYER_GAMES:
-        raise SettingError(f"{game} needs two players, so an agent cannot play it alone.")
-    return game
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +28,7 @@ class AtariProtocol:
     frame_size: int = FRAME_SIZE
 
     def describe(self) -> dict[str, Any]:
-        rom = Path(str(roms.get_rom_path(_ROM_IDS[self.game]))).read_bytes()
+        rom = Path(str(roms.get_rom_path(ROM_IDS[self.game]))).read_bytes()
         return dataclasses.asdict(self) | {"rom_md5": hashlib.md5(rom).hexdigest()}
 
 
@@ -66,7 +38,7 @@ class Emulators:
     def __init__(self, protocol: AtariProtocol, num_envs: int, *, colour: bool = False) -> None:
         shape = (210, 160, 3) if colour else (protocol.frame_size, protocol.frame_size, 1)
         self._ale = AtariVectorEnv(
-            _ROM_IDS[protocol.game],
+            ROM_IDS[protocol.game],
             num_envs,
             num_threads=min(num_envs, usable_cores()),  # Its default counts the whole machine's.
             repeat_action_probability=0.25 if protocol.sticky_actions else 0.0,

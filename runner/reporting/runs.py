@@ -13,7 +13,7 @@ from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError, UserError
 from runner.compat import logs as dopamine_logs
-from runner.envs.emulators import find_game
+from runner.envs.game_names import find_game
 from runner.output import metrics
 from runner.runs.run_directory import CHANGEABLE, RunDirectory
 from runner.sweeps import manifest

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from replay.errors import SettingError
-from runner.envs.emulators import find_game
+from runner.envs.game_names import find_game
 from runner.envs.games import RANDOM_AND_HUMAN
 
 Scores = Mapping[str, npt.ArrayLike]

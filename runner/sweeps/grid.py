@@ -10,7 +10,7 @@ from replay.errors import SettingError
 from runner import cli
 from runner.config import gin_statements
 from runner.config.gin_statements import Binding
-from runner.envs.emulators import find_game
+from runner.envs.game_names import find_game
 from runner.envs.games import GAME_SETS
 
 MAX_RUNS = 50_000

@@ -15,7 +15,8 @@ from replay.disk.storage import Tree
 from replay.errors import MissingFileError, SettingError
 from runner.compat import checkpoints as dopamine_checkpoints
 from runner.config.agent_names import AGENTS
-from runner.envs.emulators import AtariProtocol, Emulators, find_game, same_game
+from runner.envs.emulators import AtariProtocol, Emulators
+from runner.envs.game_names import find_game, same_game
 from runner.output import console
 from runner.runs import saved_agent
 from runner.runs.run_directory import RunDirectory

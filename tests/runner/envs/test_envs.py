@@ -9,8 +9,8 @@ from gymnasium.utils.env_checker import check_env
 from replay.errors import SettingError
 from runner.envs import SerialVectorEnv, stacked_atari_environment
 from runner.envs.atari_lib import create_atari_environment
-from runner.envs.emulators import game_named
 from runner.envs.factory import EnvFactory
+from runner.envs.game_names import game_named
 from runner.envs.resumable import ResumableEnv
 from runner.envs.vector import episode_ends
 

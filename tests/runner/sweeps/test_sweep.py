@@ -12,7 +12,7 @@ import pytest
 import submitit
 
 from runner import sweep, train
-from runner.envs.emulators import find_game
+from runner.envs.game_names import find_game
 from runner.runs.writing import is_in_use
 from runner.sweeps import grid, manifest, planning, slurm
 from tests.helpers import (
