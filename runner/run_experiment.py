@@ -15,7 +15,7 @@ from agents.config.settings import configurable
 from agents.learning import intervener
 from replay.disk.storage import PathLike, Tree
 from replay.errors import SettingError
-from runner.config import gin_files, resolved_config, user_code
+from runner.config import gin_files, resolved_config, stored_settings, user_code
 from runner.config.agent_factory import create_agent, require_same_spaces
 from runner.config.agent_names import AGENTS
 from runner.config.plan import Plan, Schedule
@@ -45,6 +45,7 @@ def load_gin_configs(
     )
 
 
+@gin_files.keeping_stored_settings
 @configurable(fixed=("base_dir", "schedule"))
 @dataclasses.dataclass(eq=False)
 class Runner(Plan):
@@ -169,6 +170,7 @@ class Runner(Plan):
     def _description(self) -> Tree:
         return {
             "seed": self.seed,
+            "settings_revision": stored_settings.REVISION,
             "protocol": self._envs.describe()
             | {"max_steps_per_episode": self.max_steps_per_episode},
             "spaces": {

@@ -20,6 +20,8 @@ constants = config._CONSTANTS
 imports: dict[str, str | None] = {}
 # Dopamine's bindings among them that mean nothing here.
 ignored: list[str] = []
+# (scope, full name, parameter) -> the packaged file that bound it last, and the value.
+from_presets: dict[tuple[str, str, str], tuple[str, Any]] = {}
 
 
 class Snapshot:
@@ -27,7 +29,7 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._bound = {key: dict(values) for key, values in bound.items()}
-        self._imports = dict(imports)
+        self._imports, self._from_presets = dict(imports), dict(from_presets)
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
@@ -44,6 +46,8 @@ class Snapshot:
         bound.update({key: dict(values) for key, values in self._bound.items()})
         imports.clear()
         imports.update(self._imports)
+        from_presets.clear()
+        from_presets.update(self._from_presets)
 
 
 def matches(name: str) -> list[str]:

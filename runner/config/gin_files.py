@@ -1,5 +1,6 @@
 """Carries out gin files and bindings. Every error names the file and the line."""
 
+import functools
 import importlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,8 +12,10 @@ from agents.config import gin_state
 from replay.disk.storage import PathLike
 from replay.errors import SettingError, suggestion
 from runner.compat import gin_translation
-from runner.config import gin_statements, user_code
+from runner.config import gin_statements, stored_settings, user_code
 from runner.config.gin_statements import Binding, Import, Macro, Reference, located
+from runner.output import console
+from runner.runs.run_directory import RunDirectory
 
 # Gin knows a name once its module is imported. These define all of ours.
 _ALWAYS_IMPORTED = ("runner.run_experiment", "runner.envs.gym_lib")
@@ -35,6 +38,7 @@ def load(
     statements, ignored = gin_translation.translate(gin_statements.read(gin_files, gin_bindings))
     gin.clear_config()
     gin_state.imports.clear()
+    gin_state.from_presets.clear()
     gin_state.ignored[:] = ignored
     gin.enter_interactive_mode()  # A notebook cell may define a configurable a second time.
     macros = [s.name for s in statements if isinstance(s, Binding) and not s.parameter]
@@ -46,6 +50,47 @@ def load(
                 user_code.import_module(statement.module, folders, untrusted)
             elif isinstance(statement, Binding):
                 _bind(statement, macros)
+    for file in dict.fromkeys(statement.file for statement in statements if statement.file):
+        if file == (run := RunDirectory(file.parent)).config:
+            keep_stored_settings(run)
+
+
+def keep_stored_settings(run: RunDirectory) -> None:
+    """Binds what an older run had where a default or a preset has changed, and says so.
+
+    What the user has bound stays, so that a real difference is still refused.
+    """
+    if not run.run_json.exists():
+        return
+    presets, kept = {preset for preset, _ in gin_state.from_presets.values()}, []
+    for name, change in stored_settings.outdated(run.description()).items():
+        (binding,) = gin_statements.read([], [f"{name} = {change.earlier}"])
+        assert isinstance(binding, Binding)
+        if change.preset in (None, *presets) and not _is_bound_by_user(binding):
+            _bind(binding, [])
+            kept.append(f"{name} = {change.earlier}")
+    if kept:
+        console.say(f"{run.root} is from an earlier release, and keeps {', '.join(kept)}.")
+
+
+def keeping_stored_settings(runner: Any) -> Any:
+    """Decorates the configurable `Runner`, as gin builds its arguments before it is entered."""
+    configured = runner.__init__
+
+    @functools.wraps(configured)
+    def build(self: Any, base_dir: PathLike, *args: Any, **kwargs: Any) -> None:
+        with gin_state.Snapshot().in_force():  # The caller's next run may be a new one.
+            keep_stored_settings(RunDirectory(base_dir))
+            configured(self, base_dir, *args, **kwargs)
+
+    runner.__init__ = build
+    return runner
+
+
+def _is_bound_by_user(binding: Binding) -> bool:
+    owner, parameter = (binding.scope, _full_name(binding.owner)), binding.parameter
+    bound, preset = gin_state.bound.get(owner, {}), gin_state.from_presets.get((*owner, parameter))
+    return parameter in bound and not (preset and preset[1] is bound[parameter])
 
 
 def _bind(binding: Binding, macros: list[str]) -> None:
@@ -54,8 +99,12 @@ def _bind(binding: Binding, macros: list[str]) -> None:
         gin.bind_parameter((binding.name, gin_state.MACRO, "value"), value)
         return
     full_name, parameter = _full_name(binding.owner), binding.parameter
+    key = (binding.scope, full_name, parameter)
+    gin_state.from_presets.pop(key, None)
+    if binding.file and binding.file.resolve().is_relative_to(gin_statements.PACKAGED_CONFIGS):
+        gin_state.from_presets[key] = (binding.file.name, value)
     try:
-        gin.bind_parameter((binding.scope, full_name, parameter), value)
+        gin.bind_parameter(key, value)
     except ValueError:
         hint = _nearest_setting(full_name, parameter)
         raise SettingError(f"There is no setting {binding.owner}.{parameter}.{hint}") from None

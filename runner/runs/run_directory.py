@@ -7,6 +7,7 @@ import numpy as np
 from replay.disk import storage
 from replay.disk.storage import PathLike, Tree
 from replay.errors import MissingFileError, SettingError
+from runner.config import stored_settings
 from runner.config.resolved_config import ResolvedConfig
 
 # These cannot alter the iterations already run, so they may differ on resuming.
@@ -72,7 +73,7 @@ class RunDirectory:
                 raise ValueError(f"it lacks {', '.join(sorted(missing))}")
             if not _is_well_formed(description):
                 raise ValueError("an entry is not of the kind that a run writes")
-        return description
+        return description | {"settings": stored_settings.completed(description)}
 
     def require_same_run(self, config: ResolvedConfig) -> None:
         """Refuses a directory that holds another run, or files that a run would write over."""
@@ -126,6 +127,7 @@ def _is_well_formed(description: Tree) -> bool:
             return (
                 all(type(size) is int and size > 0 for size in (num_actions, *shape))
                 and dtype in np.sctypeDict
+                and isinstance(description.get("settings_revision", 0), int)
                 and all(isinstance(folder, str | None) for folder in imports.values())
                 and all("." in name and isinstance(text, str) for name, text in settings.items())
             )

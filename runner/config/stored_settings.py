@@ -1,0 +1,44 @@
+"""Settings that were added, or corrected in a preset, after a run was stored. It keeps its own."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from replay.disk.storage import Tree
+
+REVISION = 1  # In run.json. A release that adds to CHANGES raises it.
+
+
+class Change(NamedTuple):
+    """A setting whose default, or whose value in `preset`, is no longer what older runs had."""
+
+    binding: str
+    earlier: str  # As config.gin writes it.
+    preset: str | None = None
+    matters: Callable[[Tree], bool] = lambda description: True  # Given a run's run.json.
+    revision: int = 1  # The first that has the change.
+
+
+CHANGES: list[Change] = []
+
+
+def completed(description: Tree) -> dict[str, str]:
+    """A run's settings, with the earlier value of each that was added since."""
+    added = {name: change.earlier for name, change in _changes_since(description)}
+    return added | description["settings"]
+
+
+def outdated(description: Tree) -> dict[str, Change]:
+    """The settings, by scoped name, at which a run still has the earlier value."""
+    settings = completed(description)
+    return {n: change for n, change in _changes_since(description) if settings[n] == change.earlier}
+
+
+def _changes_since(description: Tree) -> Iterator[tuple[str, Change]]:
+    """Each change to something that the run built, in every scope that it was built in."""
+    owners = sorted({name.rsplit(".", 1)[0] for name in description["settings"]})
+    for change in CHANGES:
+        changed, parameter = change.binding.rsplit(".", 1)
+        if change.revision > description.get("settings_revision", 0):
+            for owner in owners:
+                if changed in (owner, owner.rsplit("/", 1)[-1]) and change.matters(description):
+                    yield f"{owner}.{parameter}", change
