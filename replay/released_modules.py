@@ -19,9 +19,10 @@ _FOLDERS = {
     "agents.sources": "replay_source",
     "replay.core": "priorities",
     "replay.disk": "storage",
+    "runner.analysis": "diagnostics",
     "runner.config": "agent_factory gin_statements plan",
     "runner.runs": "run_directory writing",
-    "runner.training": "diagnostics loop offline session signals",
+    "runner.training": "loop offline session signals",
 }
 MOVED = {  # Old name -> today's.
     f"{folder.split('.')[0]}.{name}": f"{folder}.{name}"

@@ -15,6 +15,7 @@ from agents.config.settings import configurable
 from agents.learning import intervener
 from replay.disk.storage import PathLike, Tree
 from replay.errors import SettingError
+from runner.analysis import diagnostics
 from runner.config import gin_files, resolved_config, stored_settings, user_code
 from runner.config.agent_factory import create_agent, require_same_spaces
 from runner.config.agent_names import AGENTS
@@ -26,7 +27,7 @@ from runner.runs.checkpoints import has_save
 from runner.runs.run_directory import RunDirectory
 from runner.runs.saved_agent import load_agent
 from runner.runs.writing import writing_to
-from runner.training import diagnostics, offline, resources, warm_start
+from runner.training import offline, resources, warm_start
 from runner.training.session import Parts, Session
 from runner.training.signals import StopSignals
 

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError, SettingError
-from runner.analysis import replay_folder, states
+from runner.analysis import states
 from runner.analysis.results import saved_states_files
 from runner.analysis.states import States
 from runner.analysis.subjects import Subject
 from runner.output import console
+from runner.runs import replay_folder
 
 DEFAULT_COUNT = 2048
 

@@ -20,8 +20,8 @@ from replay.errors import (
     first_that_opens,
 )
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from runner.envs.game_names import same_game
 from runner.output import console
+from runner.runs.replay_folder import ReplayChoice, require_action, require_game
 
 RANDOM = "random"
 MAX_BYTES = 16_000_000_000  # About 280,000 Atari transitions.
@@ -105,13 +105,6 @@ def random_states(agent: BaseAgent, count: int, seed: int) -> States:
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class ReplayChoice:
-    folder: Path
-    game: str | None  # As far as the folder's place in a dataset tells.
-    newest_only: bool = False  # A Dopamine run's shards are snapshots of one buffer.
-
-
 def sample(
     choice: ReplayChoice,
     agent: BaseAgent,
@@ -166,16 +159,3 @@ def sample(
             columns[name][rows] = values
     require_action(columns["action"].max(), agent, choice.folder)
     return States(**columns, game=its_game or game or "")
-
-
-def require_game(found: str | None, expected: str | None, source: Path) -> None:
-    if found and expected and not same_game(found, expected):
-        raise SettingError(f"{source} holds {found}, and the agent played {expected}.")
-
-
-def require_action(action: int, agent: BaseAgent, source: Path) -> None:
-    if action >= agent.num_actions:
-        raise SettingError(
-            f"{source} holds action {action}, and the agent has only "
-            f"{agent.num_actions} actions. Is it another game's?"
-        )

@@ -16,8 +16,8 @@ from replay.disk.storage import Tree
 from replay.dopamine import shards
 from replay.errors import SettingError, UserError, first_that_opens
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from runner.analysis import replay_folder, states
 from runner.output import console
+from runner.runs import replay_folder
 from runner.training.phase import Phase
 from runner.training.stop_rules import ExactTrainingSteps, Rule
 
@@ -52,7 +52,7 @@ class OfflineData:
         self._folder, found = choice.folder, shards.find_shards(choice.folder)
         warn_if_partial(found[min(found)])
         self._layout = first_that_opens(lambda shard: shard.layout(), [*found.values()])
-        states.require_game(self._layout.game or choice.game, game, choice.folder)
+        replay_folder.require_game(self._layout.game or choice.game, game, choice.folder)
         dtype = self._layout.dtype_for(agent.observation_dtype)
         self._layout.require(Layout(agent.frame_shape, dtype), choice.folder)
         self._suffix = max(found) if choice.newest_only else None
@@ -105,7 +105,7 @@ class OfflineData:
                 f"Bind {type(agent).__name__}.update_horizon = {dataset.update_horizon}, "
                 f"as {self._folder} has it."
             )
-        states.require_action(dataset.largest_action(), agent, self._folder)
+        replay_folder.require_action(dataset.largest_action(), agent, self._folder)
         console.say(f"Training on {dataset.count_transitions():,} transitions from {self._folder}")
         return dataset
 

@@ -18,12 +18,13 @@ from replay.disk import storage
 from replay.disk.archive import ReplayArchive
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError
+from runner.analysis import diagnostics
 from runner.config.plan import Plan
 from runner.envs.factory import EnvFactory
 from runner.output import console, metrics, wandb_sink
 from runner.runs.checkpoints import Checkpoints
 from runner.runs.run_directory import RunDirectory
-from runner.training import diagnostics, offline, resources
+from runner.training import offline, resources
 from runner.training.offline import OfflineData, OfflinePhase
 from runner.training.phase import Phase, PlayedPhase
 from runner.training.run_status import RunStatus, summary

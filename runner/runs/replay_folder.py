@@ -1,13 +1,21 @@
-"""From --replay_dir to the folder that holds the shards."""
+"""From --replay_dir to the folder that holds the shards, and whether they suit an agent."""
 
+import dataclasses
 from pathlib import Path
 
+from agents.base_agent import BaseAgent
 from replay.dopamine import shards
 from replay.errors import MissingFileError, SettingError
-from runner.analysis.states import ReplayChoice
-from runner.envs.game_names import find_game
+from runner.envs.game_names import find_game, same_game
 
 _DATASET_FOLDER = "replay_logs"
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplayChoice:
+    folder: Path
+    game: str | None  # As far as the folder's place in a dataset tells.
+    newest_only: bool = False  # A Dopamine run's shards are snapshots of one buffer.
 
 
 def choose(path: Path, game: str | None, run_number: str) -> ReplayChoice:
@@ -43,3 +51,16 @@ def choose(path: Path, game: str | None, run_number: str) -> ReplayChoice:
 def _game_of(folder: Path) -> str | None:
     parts = folder.resolve().parts
     return find_game(parts[-3]) if parts[-1] == _DATASET_FOLDER and len(parts) > 2 else None
+
+
+def require_game(found: str | None, expected: str | None, source: Path) -> None:
+    if found and expected and not same_game(found, expected):
+        raise SettingError(f"{source} holds {found}, and the agent played {expected}.")
+
+
+def require_action(action: int, agent: BaseAgent, source: Path) -> None:
+    if action >= agent.num_actions:
+        raise SettingError(
+            f"{source} holds action {action}, and the agent has only "
+            f"{agent.num_actions} actions. Is it another game's?"
+        )
