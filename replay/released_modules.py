@@ -22,13 +22,13 @@ _FOLDERS = {
     "runner.analysis": "diagnostics",
     "runner.config": "agent_factory gin_statements plan",
     "runner.runs": "run_directory writing",
-    "runner.training": "loop offline session signals",
+    "runner.training": "loop offline signals",
 }
 MOVED = {  # Old name -> today's.
     f"{folder.split('.')[0]}.{name}": f"{folder}.{name}"
     for folder, names in _FOLDERS.items()
     for name in names.split()
-}
+} | {"runner.session": "runner.training.trainer"}
 _RELEASED = {new: old for old, new in MOVED.items()} | dict.fromkeys(
     ("agents.networks.nature", "agents.networks.vector"), "agents.networks"
 )

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -28,8 +29,10 @@ from runner.runs.run_directory import RunDirectory
 from runner.runs.saved_agent import load_agent
 from runner.runs.writing import writing_to
 from runner.training import offline, resources, warm_start
-from runner.training.session import Parts, Session
+from runner.training.experience import Experience, OnlinePlay
+from runner.training.iterations import Parts
 from runner.training.signals import StopSignals
+from runner.training.trainer import Trainer
 
 __all__ = ["Runner", "create_agent", "create_runner", "load_agent", "load_gin_configs"]
 
@@ -70,7 +73,7 @@ class Runner(Plan):
         self._interventions = intervener.prepare(self.interventions)
         intervener.Intervener(self.agent, self._interventions).rehearse()
         diagnostics.rehearse(self.agent, self.diagnostics, self.diagnostic_states)
-        self._offline_data = self._open_offline_data()
+        self._experience = self._open_experience()
         if self.wandb_project:
             wandb_sink.library()
 
@@ -89,7 +92,7 @@ class Runner(Plan):
         self._needs = resources.estimate(
             self.agent,
             self._envs,
-            offline_rows=self._offline_data.rows_in_memory if self._offline_data else None,
+            offline_rows=self._experience.rows_in_memory,
             num_envs=self.num_envs + (self.num_eval_envs or self.num_envs),
             weight_files=self.num_iterations // self.keep_weights_every + 2,
             kept_steps=self.keep_replay * self.num_iterations * self.training_steps,
@@ -108,23 +111,20 @@ class Runner(Plan):
                 directory.describe(description, self._config)
                 if self.agent.training_steps:  # Its directory was deleted, to start again.
                     self.agent = self._create_agent()
-                    self._offline_data = self._open_offline_data()
+                    self._experience = self._open_experience()
             console.say(
                 f"{type(self.agent).__name__} on {self._envs.name}, seed {self.seed}, "
                 f"on {description['device']}, in {directory.root}"
             )
             user_code.keep_copies(directory, self._config.imports)
-            parts = Parts(
-                self.agent, self._envs, self._eval_envs, self._interventions, self._offline_data
-            )
-            with contextlib.closing(Session(self, directory, parts)) as session:
-                session.resume_or_start()
+            with contextlib.closing(Trainer(self, directory, self._parts())) as trainer:
+                trainer.resume_or_start()
                 directory.describe(directory.description(), self._config)
-                session.run(signals)
-        outcome = f"All {session.iterations_done} iterations are done"
-        if session.has_succeeded:
+                trainer.run(signals)
+        outcome = f"All {len(trainer.history)} iterations are done"
+        if trainer.history.has_reached(self.successful_score):
             outcome = (
-                f"It scored {self.successful_score:g} within {session.iterations_done} iteration(s)"
+                f"It scored {self.successful_score:g} within {len(trainer.history)} iteration(s)"
             )
         console.say(f"{outcome}. Results are in {directory.root}")
 
@@ -138,6 +138,14 @@ class Runner(Plan):
         return (
             f"{self._config.text()}\n# Directory: {self._directory.root}\n"
             f"# Expected memory: {memory}\n# Expected disk: {disk}"
+        )
+
+    def _parts(self) -> Parts:
+        measure = functools.partial(
+            diagnostics.measure, self.agent, self.diagnostics, self.diagnostic_states
+        )
+        return Parts(
+            self.agent, self._envs, self._eval_envs, self._experience, self._interventions, measure
         )
 
     def _create_agent(self) -> BaseAgent:
@@ -157,10 +165,10 @@ class Runner(Plan):
             warm_start.freeze_torso(agent)
         return agent
 
-    def _open_offline_data(self) -> offline.OfflineData | None:
+    def _open_experience(self) -> Experience:
         if self.replay_dir is None:
             offline.require_online()
-            return None
+            return OnlinePlay(self, self.agent, self._envs)
         if not self.evaluation_budget:
             console.warn(
                 "With no evaluation, an offline run has no score. Bind create_runner.schedule = "

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from runner import train
-from runner.training.session import Session
+from runner.training.trainer import Trainer
 
 ROOT = Path(__file__).resolve().parents[1]
 TIMINGS = ("elapsed_seconds", "train_steps_per_second", "eval_steps_per_second")
@@ -110,12 +110,12 @@ def assert_batches_equal(batch, other):
 @contextlib.contextmanager
 def stop_at(step):
     """The run inside gets SIGTERM once it has taken so many training steps."""
-    between_rounds = Session._between_rounds
+    between_steps = Trainer._between_steps
 
-    def signalling(session, signals):
-        if session._agent.training_steps >= step:
+    def signalling(trainer, signals):
+        if trainer._agent.training_steps >= step:
             signal.raise_signal(signal.SIGTERM)
-        between_rounds(session, signals)
+        between_steps(trainer, signals)
 
-    with mock.patch.object(Session, "_between_rounds", signalling), pytest.raises(SystemExit):
+    with mock.patch.object(Trainer, "_between_steps", signalling), pytest.raises(SystemExit):
         yield

@@ -30,12 +30,14 @@ def feature_diagnostics(
 
 
 def measure(
-    agent: BaseAgent, diagnostics: Sequence[Diagnostic], count: int, iteration: int, row: Tree
+    agent: BaseAgent, diagnostics: Sequence[Diagnostic], count: int, row: Tree
 ) -> dict[str, float]:
     """Their scalars on `count` transitions from replay, under names that `row` does not have."""
     if not diagnostics or not (agent.dataset or agent.replay).count_transitions():
         return {}
-    rng = np.random.default_rng(seeds.derive(agent.seed, seeds.Stream.DIAGNOSTICS, iteration))
+    rng = np.random.default_rng(
+        seeds.derive(agent.seed, seeds.Stream.DIAGNOSTICS, row["iteration"])
+    )
     return _measure(agent, diagnostics, agent.sample(count, rng), row)
 
 

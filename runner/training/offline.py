@@ -8,7 +8,7 @@ from pathlib import Path
 import gin
 import numpy as np
 
-from agents import ReplayAgent
+from agents import ReplayAgent, seeds
 from agents.base_agent import BaseAgent
 from agents.config.settings import PositiveCount, Share, configurable
 from replay.disk.segments import Layout
@@ -26,8 +26,9 @@ _SHARD_ROWS = 1_000_000  # Our own segments are smaller, and count by their rows
 
 @configurable(fixed=("agent", "path", "game"))
 class OfflineData:
-    """Each iteration draws `num_buffers` shards, and uses the leading `fraction` of each.
+    """A fixed dataset, as a run's `Experience`.
 
+    Each iteration draws `num_buffers` shards, and uses the leading `fraction` of each.
     `run_number` picks a run where the path is a dataset of several.
     """
 
@@ -67,6 +68,12 @@ class OfflineData:
         self._num_buffers = min(num_buffers, len(summaries))
         self.rows_in_memory = math.ceil(self._num_buffers * mean_rows * fraction)
         self.rng = np.random.default_rng(0)
+
+    def phase(self) -> Phase:
+        return OfflinePhase(self)
+
+    def seed(self, run_seed: int, iteration: int) -> np.random.SeedSequence:
+        return seeds.derive(run_seed, seeds.Stream.OFFLINE_DATA, iteration)
 
     def draw(self, seed: np.random.SeedSequence) -> list[int]:
         """Loads an iteration's shards into the agent. Returns their numbers."""
@@ -163,20 +170,3 @@ def require_online() -> None:
         raise SettingError(
             "These settings are for offline training. Name the data with --replay_dir."
         )
-
-
-def require_same_dataset(then: Tree | None, now: Tree | None, path: str | None) -> None:
-    """Takes the checksums of the shards by number, or None for an online run."""
-    if then == now:
-        return
-    if then is None or now is None:
-        was = "online. Leave out" if then is None else "offline. Give"
-        raise SettingError(
-            f"This run was trained {was} --replay_dir, or choose another --base_dir."
-        )
-    changed = sorted({number for number, _ in then.items() ^ now.items()}, key=int)
-    raise SettingError(
-        f"The dataset in {path} has changed since the run started: shard(s) "
-        f"{', '.join(changed[:10])} are new, gone or different. Restore it, or choose another "
-        "--base_dir."
-    )

@@ -1,0 +1,52 @@
+"""Where a run's training steps come from. `offline.py` has the other kind."""
+
+from typing import Protocol
+
+import numpy as np
+
+from agents import seeds
+from agents.base_agent import BaseAgent
+from replay.disk.storage import Tree
+from runner.config.plan import Plan
+from runner.envs.factory import EnvFactory
+from runner.training.phase import Phase, PlayedPhase
+from runner.training.stop_rules import ExactTrainingSteps, TrainingSteps
+
+
+class Experience(Protocol):
+    @property
+    def checksums(self) -> Tree | None:
+        """The checksum of each shard of a fixed dataset, by number. A resume compares them."""
+
+    @property
+    def rows_in_memory(self) -> int | None:
+        """The rows of a fixed dataset that are loaded at once."""
+
+    def phase(self) -> Phase:
+        """A new training phase."""
+
+    def seed(self, run_seed: int, iteration: int) -> np.random.SeedSequence:
+        """The seed that the phase is given in that iteration."""
+
+
+class OnlinePlay:
+    """The agent's own steps in its environments."""
+
+    checksums = rows_in_memory = None
+
+    def __init__(self, plan: Plan, agent: BaseAgent, envs: EnvFactory) -> None:
+        self._plan, self._agent, self._envs = plan, agent, envs
+
+    def phase(self) -> Phase:
+        plan = self._plan
+        return PlayedPhase(
+            "train",
+            lambda: self._envs.vector(plan.num_envs),
+            self._agent,
+            plan.max_steps_per_episode,
+            TrainingSteps if plan.finish_episodes else ExactTrainingSteps,
+            self._agent.stopwatch,
+        )
+
+    def seed(self, run_seed: int, iteration: int) -> np.random.SeedSequence:
+        return seeds.derive(run_seed, seeds.Stream.TRAINING_ENVS)

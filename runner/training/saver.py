@@ -1,0 +1,104 @@
+"""What a run saves and when, and resuming from it."""
+
+import time
+
+from replay.disk import storage
+from replay.disk.archive import ReplayArchive
+from replay.disk.storage import Tree
+from replay.errors import DamagedFileError, SettingError
+from runner.config.plan import Plan
+from runner.output import console
+from runner.runs.checkpoints import Checkpoints
+from runner.runs.run_directory import RunDirectory
+from runner.training import resources
+from runner.training.iterations import Iterations, Parts
+
+
+class Saver:
+    def __init__(
+        self, plan: Plan, directory: RunDirectory, parts: Parts, iterations: Iterations
+    ) -> None:
+        self._plan, self._directory, self._agent = plan, directory, parts.agent
+        self._iterations, self._history = iterations, iterations.history
+        self._dataset = parts.experience.checksums
+        self._checkpoints = Checkpoints(directory)
+        self._archive = ReplayArchive(directory.replay, keep=plan.keep_replay, game=parts.envs.name)
+        self._machine = resources.describe_machine()
+        self._saved_at = time.monotonic()
+
+    def resume_or_start(self) -> None:
+        state = self._load_newest()
+        if state is None:
+            self._save_weights("init")
+            self.save()
+            return
+
+        _require_same_dataset(state.get("dataset"), self._dataset, self._plan.replay_dir)
+        self._history.restore(state)
+        if not self._iterations.finished:
+            steps = self._agent.training_steps
+            console.say(f"Resuming in iteration {len(self._history)}, at step {steps:,}.")
+            if changes := resources.machine_changes(state["machine"], self._machine):
+                console.warn(f"The run may differ from an unbroken one: {'; '.join(changes)}.")
+            self._iterations.restore(state)
+        self._saved_at = time.monotonic()
+
+    def between_steps(self) -> None:
+        self._archive.keep_up_with(self._agent.replay)
+        if time.monotonic() - self._saved_at >= self._plan.save_every_seconds:
+            self.save()
+
+    def after_iteration(self) -> None:
+        iteration = len(self._history) - 1
+        # Weights come first: if the save is never committed, the iteration writes them again.
+        self._save_weights(iteration)
+        if self._history.best_iteration == iteration:
+            self._save_weights("best")
+        self.save()
+        if iteration % self._plan.keep_weights_every:
+            self._directory.weights(iteration - 1).unlink(missing_ok=True)
+
+    def save(self) -> None:
+        state = {
+            "agent": self._agent.state(self._archive),
+            **self._iterations.state(),
+            **self._history.state(),
+            "machine": self._machine,
+            "dataset": self._dataset,
+        }
+        self._checkpoints.commit(state, self._archive)
+        self._saved_at = time.monotonic()
+
+    def _save_weights(self, name: int | str) -> None:
+        position = {"iteration": len(self._history) - 1, "agent_steps": self._agent.training_steps}
+        storage.save_tree(
+            self._directory.weights(name), {"params": self._agent.learner.weights(), **position}
+        )
+
+    def _load_newest(self) -> Tree | None:
+        def adopt(state: Tree, skip_damage: bool = False) -> None:
+            self._agent.load_state(state["agent"], self._archive, skip_damage=skip_damage)
+
+        try:
+            return self._checkpoints.load_newest(adopt)
+        except DamagedFileError:
+            if not self._plan.skip_damaged_replay:
+                raise
+        return self._checkpoints.load_newest(lambda state: adopt(state, skip_damage=True))
+
+
+def _require_same_dataset(then: Tree | None, now: Tree | None, path: str | None) -> None:
+    """Takes the checksums of the shards by number, or None for an online run."""
+    if then == now:
+        return
+    if then is None or now is None:
+        was = "online. Leave out" if then is None else "offline. Give"
+        raise SettingError(
+            f"This run was trained {was} --replay_dir, or choose another --base_dir."
+        )
+    changed = sorted({number for number, _ in then.items() ^ now.items()}, key=int)
+    raise SettingError(
+        f"The dataset in {path} has changed since the run started: shard(s) "
+        f"{', '.join(changed[:10])} are new, gone or different. Restore it, or choose another "
+        "--base_dir."
+    )
