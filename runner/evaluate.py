@@ -20,7 +20,7 @@ from runner.envs.game_names import same_game
 from runner.envs.resumable import History
 from runner.evaluation import evaluation_rule, summarise
 from runner.output import console, recording, video
-from runner.runs import saved_agent
+from runner.runs import divergence, saved_agent
 from runner.runs.run_directory import RunDirectory
 from runner.runs.writing import explaining_write_errors
 from runner.training.loop import Loop
@@ -88,6 +88,7 @@ def _evaluate(options: flags.FlagValues) -> None:
             "seed": options.seed,
             **summarise(episodes.returns),
             "partial": is_partial,
+            "diverged": divergence.describe(run) is not None,
             **episodes._asdict(),
         }
         text = _TEXT.format(count=len(episodes.returns), **result)

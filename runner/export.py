@@ -14,6 +14,7 @@ from replay.dopamine import export, shards
 from replay.errors import MissingFileError, SettingError
 from runner import cli
 from runner.output import console
+from runner.runs import divergence
 from runner.runs.writing import explaining_write_errors
 from runner.training import offline
 
@@ -36,6 +37,7 @@ def _export(options: flags.FlagValues) -> None:
     if shards.list_shards(out):
         raise SettingError(f"{out} already holds shards. Choose another --out.")
     offline.warn_if_partial(shards.OwnShard(paths[min(paths)]))
+    divergence.warn_of_replay(paths[min(paths)].parent)
     with explaining_write_errors(out):
         written = export.write_shards(list(paths.values()), out, options.shard_rows)
         for suffix, rows in enumerate(written):

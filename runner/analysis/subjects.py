@@ -24,7 +24,7 @@ from runner.config import gin_files, resolved_config
 from runner.envs import atari_lib, game_names, gym_lib
 from runner.envs.factory import EnvFactory
 from runner.output import console, metrics
-from runner.runs import saved_agent
+from runner.runs import divergence, saved_agent
 from runner.runs.run_directory import RunDirectory
 
 BEFORE_TRAINING = -1
@@ -132,6 +132,7 @@ def _open_ours(run: RunDirectory, hints: Hints) -> Subject:
     if paths := [path for path in checkpoints.values() if path]:
         # Bindings that do not fit the weights must fail before anything is written.
         agent.learner.load_weights(first_that_opens(_our_weights, paths))
+    divergence.warn(run)
     returns = _returns(lambda: metrics.read(run.metrics))
     return Subject(
         run.root, agent, game, checkpoints, _our_weights, returns, dataset and Path(dataset)

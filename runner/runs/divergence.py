@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.errors import UserError
-from runner.output import metrics
+from runner.output import console, metrics
 from runner.runs.run_directory import RunDirectory
 
 _FILE = "diverged.json"
@@ -37,6 +38,16 @@ def describe(run: RunDirectory) -> str | None:
         rows = metrics.read(run.metrics)
     found = find(run, rows)
     return found.message if found else None
+
+
+def warn(run: RunDirectory) -> None:
+    if message := describe(run):
+        console.warn(message)
+
+
+def warn_of_replay(folder: Path) -> None:
+    """Warns if `folder` is the replay of a run that diverged."""
+    warn(RunDirectory(folder.resolve().parent))
 
 
 def find(run: RunDirectory, rows: list[Tree]) -> Divergence | None:

@@ -16,7 +16,7 @@ from replay.errors import MissingFileError, SettingError
 from runner.config import gin_files, gin_statements, user_code
 from runner.config.agent_factory import create_agent
 from runner.output import console
-from runner.runs import checkpoints
+from runner.runs import checkpoints, divergence
 from runner.runs.run_directory import RunDirectory
 
 _NOT_FOR_ACTING = (
@@ -96,7 +96,7 @@ def load_agent(
     `trust_code` it may import the run's copies of the modules that it was trained with.
     """
     run = RunDirectory.existing(run_dir)
-    weights = read_weights(run, iteration)
+    weights = read_weights(run, iteration, must_be_finite=False)
     with configured_as(run, trust_code=trust_code):
         agent = build_agent(run)
     agent.learner.load_weights(weights["params"])
@@ -104,8 +104,22 @@ def load_agent(
     return agent
 
 
-def read_weights(run: RunDirectory, iteration: int | str) -> Tree:
-    """Returns "params", and the "iteration" and "agent_steps" that they were saved at."""
+def read_weights(run: RunDirectory, iteration: int | str, *, must_be_finite: bool = True) -> Tree:
+    """The "params", and the "iteration" and "agent_steps" that they were saved at.
+
+    It warns if the run diverged.
+    """
+    weights = _read_weights(run, iteration)
+    divergence.warn(run)
+    if not divergence.is_finite(weights["params"]):
+        problem = f"The weights of iteration {weights['iteration']} in {run.root} are not finite."
+        if must_be_finite:
+            raise SettingError(f"{problem} Choose an earlier iteration.")
+        console.warn(problem)
+    return weights
+
+
+def _read_weights(run: RunDirectory, iteration: int | str) -> Tree:
     numbered = run.weights_by_iteration()
     if iteration == "latest" and not numbered and (state := checkpoints.read_newest(run)):
         steps = state["agent"]["training_steps"]

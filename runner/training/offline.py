@@ -17,7 +17,7 @@ from replay.dopamine import shards
 from replay.errors import SettingError, UserError, first_that_opens
 from replay.fixed_replay_buffer import FixedReplayBuffer
 from runner.output import console
-from runner.runs import replay_folder
+from runner.runs import divergence, replay_folder
 from runner.training.phase import Phase
 from runner.training.stop_rules import ExactTrainingSteps, Rule
 
@@ -52,6 +52,7 @@ class OfflineData:
         choice = replay_folder.choose(path, game, str(run_number))
         self._folder, found = choice.folder, shards.find_shards(choice.folder)
         warn_if_partial(found[min(found)])
+        divergence.warn_of_replay(choice.folder)
         self._layout = first_that_opens(lambda shard: shard.layout(), [*found.values()])
         replay_folder.require_game(self._layout.game or choice.game, game, choice.folder)
         dtype = self._layout.dtype_for(agent.observation_dtype)

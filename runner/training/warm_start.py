@@ -18,7 +18,7 @@ from runner.config.agent_names import AGENTS
 from runner.envs.emulators import AtariProtocol, Emulators
 from runner.envs.game_names import find_game, same_game
 from runner.output import console
-from runner.runs import saved_agent
+from runner.runs import divergence, saved_agent
 from runner.runs.run_directory import RunDirectory
 
 
@@ -69,7 +69,11 @@ def _read(source: Path, iteration: int | str) -> _Source:
         path = [*files.values()][-1] if iteration == "latest" else files.get(str(iteration))
         if path is None:
             raise MissingFileError(f"{folder} has no ckpt.{iteration}. It has {', '.join(files)}.")
-        return _Source(dopamine_checkpoints.read_weights(path))
+        if not divergence.is_finite(weights := dopamine_checkpoints.read_weights(path)):
+            raise SettingError(
+                f"The weights in {path} are not finite. Choose an earlier iteration."
+            )
+        return _Source(weights)
     run = RunDirectory.existing(source)
     params = saved_agent.read_weights(run, iteration)["params"]
     description = run.description()
