@@ -18,11 +18,12 @@ from agents.acting.actor import Actor
 from agents.acting.exploration import linearly_decaying_epsilon
 from agents.backend import xla
 from agents.backend.stopwatch import Stopwatch
-from agents.config.settings import Count, Fraction, PositiveCount
+from agents.config.settings import Count, Fraction, PositiveCount, check_fields
 from agents.learning import contract
 from agents.learning.learner import Learner
 from agents.learning.optimizers import create_optimizer
 from agents.learning.trainer import Trainer
+from agents.networks.base import for_observations
 from agents.networks.nature import NatureNetwork
 from agents.protocols import BoundNetwork, LossOutput, NetworkOutput, Transitions
 from agents.seeds import Stream
@@ -33,7 +34,9 @@ from replay.disk.storage import PathLike, Tree
 from replay.errors import SettingError
 from replay.fixed_replay_buffer import FixedReplayBuffer
 
+FROM_ENVIRONMENT: tuple[str, ...]
 FROM_ENVIRONMENT = ("num_actions", "observation_shape", "observation_dtype", "num_envs", "seed")
+FROM_ENVIRONMENT += ("pixel_range", "channels_first")
 _SAVE_FILE = "agent.safetensors"
 _REPLAY_FOLDER = "agent_replay"  # Not "replay": saving into a run must leave the run's alone.
 _FIXED_KEY: Any = np.zeros(2, np.uint32)
@@ -49,6 +52,8 @@ class BaseAgent(abc.ABC):
     num_actions: int
     observation_shape: tuple[int, ...] = (84, 84, 1)
     observation_dtype: npt.DTypeLike = np.uint8
+    pixel_range: Sequence[float] | None = None  # (low, high), where the dtype does not imply it.
+    channels_first: bool | None = None  # Where the shape does not imply it.
     num_envs: int = 1
     seed: int = 0
 
@@ -116,6 +121,7 @@ class BaseAgent(abc.ABC):
     def _require_capacity(self, num_streams: int) -> None: ...
 
     def __post_init__(self) -> None:
+        check_fields(self)  # A user's subclass has a constructor of its own.
         is_grayscale = len(self.observation_shape) == 3 and self.observation_shape[-1] == 1
         self.frame_shape = self.observation_shape[:-1] if is_grayscale else self.observation_shape
         self.stack_size = self._stack_size = self.stack_size or (4 if is_grayscale else 1)
@@ -126,7 +132,8 @@ class BaseAgent(abc.ABC):
         self.replay_size = replay_source.replay_size()
         self._require_capacity(self.num_envs)
 
-        network = self.network(output_shape=self.output_shape)
+        images = (self.frame_shape, self.observation_dtype, self.pixel_range, self.channels_first)
+        network = for_observations(self.network(output_shape=self.output_shape), *images)
         example: Any = np.zeros((2, *self.state_shape), self.observation_dtype)
         inputs = self.network_inputs(example, _FIXED_KEY)
         self._hidden_layers = contract.hidden_layers(network, inputs, self.output_shape)

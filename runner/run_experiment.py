@@ -79,6 +79,8 @@ class Runner(Plan):
 
         settings = {f"Runner.{f.name}": getattr(self, f.name) for f in dataclasses.fields(Plan)}
         settings["create_runner.schedule"] = settings.pop("Runner.schedule")
+        if self.agent.pixel_range:  # The run's agent is rebuilt without its environment.
+            settings["create_agent.pixel_range"] = self.agent.pixel_range
         self._config = resolved_config.resolve(settings)
         for name in self._config.values:  # Any spelling of the game is the same run.
             if name.endswith("create_atari_environment.game_name"):

@@ -74,6 +74,18 @@ def _checking(label: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
+def check_fields(instance: Any) -> None:
+    """Checks what a dataclass inherits from ours, whatever a user's subclass declares for it."""
+    ours = [c for c in type(instance).__mro__[::-1] if c.__module__.startswith("agents.")]
+    annotations = {n: a for parent in ours for n, a in inspect.get_annotations(parent).items()}
+    for field in dataclasses.fields(instance):
+        if (value := getattr(instance, field.name, field.default)) is not field.default:
+            name = f"{type(instance).__name__}.{field.name}"
+            object.__setattr__(
+                instance, field.name, check(name, value, annotations.get(field.name))
+            )
+
+
 def check(name: str, value: Any, annotation: Any) -> Any:
     """Returns `value`, with 1e6 made an int where one is due, or raises a `SettingError`."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)

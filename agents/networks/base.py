@@ -2,18 +2,19 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy.typing as npt
 from flax import linen as nn
 
-from agents.config.settings import Positive, PositiveCount
-from agents.networks import layers
+from agents.config.settings import Positive, PositiveCount, check_fields
+from agents.networks import images, layers
 from agents.protocols import NetworkOutput
-from replay.errors import SettingError
 
-SET_BY_AGENT = ("output_shape", "parent", "name")
+SET_BY_AGENT = ("output_shape", "image_format", "parent", "name")
 Activations = dict[str, jax.Array]
 
 
@@ -31,8 +32,13 @@ class Network(nn.Module):
     noise_sigma: Positive = 0.1  # Its first size, times the root of the fan-in.
     num_cosines: PositiveCount = 64  # In IQN's embedding.
     compute_dtype: Literal["float32", "bfloat16"] = "float32"  # Weights stay float32.
+    image_format: images.ImageFormat = images.BYTES
     if TYPE_CHECKING:  # Each subclass has its own default, and place among its arguments.
         hidden_units: int = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        super().__post_init__()
 
     def initializer(self) -> layers.Initializer:
         return nn.initializers.xavier_uniform()
@@ -107,11 +113,25 @@ def with_values(advantages: jax.Array, values: jax.Array) -> jax.Array:
     return values.reshape(centred[:, :1].shape) + centred
 
 
+def for_observations(
+    network: nn.Module,
+    shape: Sequence[int],
+    dtype: npt.DTypeLike,
+    pixel_range: Sequence[float] | None,
+    channels_first: bool | None,
+) -> nn.Module:
+    """`network`, told the format of its images. What is not given follows from shape and dtype."""
+    if not isinstance(network, Network) or len(shape) < 2:
+        return network
+    image_format = images.ImageFormat(
+        tuple(pixel_range) if pixel_range else images.range_of(dtype),
+        images.has_channels_first(shape) if channels_first is None else channels_first,
+    )
+    if image_format == network.image_format:
+        return network
+    return network.clone(image_format=image_format)
+
+
 def as_images(network: Network, states: jax.Array) -> jax.Array:
-    """From states [B, H, W, ...] to [B, H, W, C] in [0, 1]."""
-    if states.ndim < 4:
-        raise SettingError(
-            f"{type(network).__name__} needs images, not observations of {states.shape[1:-1]}. "
-            "Bind the agent's network to @MLPNetwork, as dqn_cartpole.gin does."
-        )
-    return states.reshape(*states.shape[:3], -1).astype(network.compute_dtype) / 255
+    """Images [B, H, W, C] in [0, 1], from states [B, *frame_shape, stack_size]."""
+    return network.image_format.as_images(states, network.compute_dtype, type(network).__name__)

@@ -34,7 +34,7 @@ class MLPNetwork(Network):
         return x
 
 
-@configurable(fixed=SET_BY_AGENT)
+@configurable(fixed=("output_shape", "parent", "name"))
 class FourierNetwork(nn.Module):
     """Linear in the Fourier basis (Konidaris et al. 2011), of inputs rescaled to [0, 1]."""
 

@@ -1,26 +1,55 @@
 """Makes the agent that gin names."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+from gymnasium import spaces
 
 from agents.base_agent import BaseAgent
 from agents.config.settings import configurable
+from agents.networks import images
 from replay.errors import SettingError
 from runner.config.agent_names import agent_class
 from runner.envs.factory import EnvFactory
 
+_WIDEST_PIXEL_RANGE = 2**16  # Wider bounds only stand for none.
+
 
 @configurable(fixed=("environment", "num_envs", "seed"))
 def create_agent(
-    environment: Any, agent_name: Any = None, *, num_envs: int | None = None, seed: int = 0
+    environment: Any,
+    agent_name: Any = None,
+    *,
+    num_envs: int | None = None,
+    seed: int = 0,
+    pixel_range: Sequence[float] | None = None,  # (low, high) of images. By default the space's.
+    channels_first: bool | None = None,  # Of images. By default the shape tells.
 ) -> BaseAgent:
     """The configured agent, for the spaces of one environment or of a vector of them."""
+    if pixel_range is None:
+        pixel_range = _stated_range(environment.observation_space)
+    elif np.shape(pixel_range) != (2,) or not pixel_range[0] < pixel_range[1]:
+        raise SettingError(f"create_agent.pixel_range is {pixel_range!r}, and must be (low, high).")
+    image_format: dict[str, Any] = {"pixel_range": pixel_range, "channels_first": channels_first}
     return agent_class(agent_name)(
         num_actions=int(environment.action_space.n),
         observation_shape=environment.observation_space.shape,
         observation_dtype=environment.observation_space.dtype,
         num_envs=num_envs or getattr(environment, "num_envs", 1),
         seed=seed,
+        # Only if they are set, since a user's own constructor may not take them.
+        **{name: value for name, value in image_format.items() if value is not None},
     )
+
+
+def _stated_range(space: Any) -> tuple[float, float] | None:
+    """The bounds of a space of images, if they say more than its dtype does."""
+    if not isinstance(space, spaces.Box) or len(space.shape) < 2:
+        return None
+    low, high = float(space.low.min()), float(space.high.max())
+    is_news = 0 < high - low < _WIDEST_PIXEL_RANGE and (low, high) != images.range_of(space.dtype)
+    return (low, high) if is_news else None
 
 
 def require_same_spaces(agent: BaseAgent, envs: EnvFactory) -> None:

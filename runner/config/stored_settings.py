@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from agents.networks.images import has_channels_first
 from replay.disk.storage import Tree
 
 REVISION = 1  # In run.json. A release that adds to CHANGES raises it.
@@ -18,7 +19,20 @@ class Change(NamedTuple):
     revision: int = 1  # The first that has the change.
 
 
-CHANGES: list[Change] = []
+def _may_scale_otherwise(description: Tree) -> bool:
+    spaces = description["spaces"]
+    is_atari = "rom_md5" in description["protocol"] and spaces["observation_dtype"] == "uint8"
+    return len(spaces["observation_shape"]) > 1 and not is_atari
+
+
+def _may_have_channels_first(description: Tree) -> bool:
+    return has_channels_first(description["spaces"]["observation_shape"]) is not False
+
+
+CHANGES = [
+    Change("create_agent.pixel_range", "(0, 255)", matters=_may_scale_otherwise),
+    Change("create_agent.channels_first", "False", matters=_may_have_channels_first),
+]
 
 
 def completed(description: Tree) -> dict[str, str]:

@@ -1,3 +1,4 @@
+import dataclasses
 import importlib
 import re
 import subprocess
@@ -7,6 +8,8 @@ from pathlib import Path
 import gin
 import pytest
 
+import agents
+from replay.errors import SettingError
 from runner import cli, train
 from runner.envs.atari_lib import create_atari_environment
 from runner.run_experiment import Runner, create_agent, create_runner, load_gin_configs
@@ -214,3 +217,30 @@ def test_help_shows_every_flag_and_an_example(command, capsys):
     assert f"Example:\n  python -m runner.{command} " in text
     assert re.findall(r"^  --(\w+)$", text, re.MULTILINE) == names
     assert [name for name in names if hasattr(cli.Flags, name)] == []
+
+
+@pytest.mark.parametrize(
+    ("binding", "message"),
+    [
+        ("Own.gamma = 1.5", "Own.gamma is 1.5, and must be a number from 0 to 1."),
+        ("Own.update_period = 0", "Own.update_period is 0, and must be a whole number"),
+        ("Own.replay_scheme = 'prioritised'", "Did you mean prioritized?"),
+        ("Own.network = @OwnNetwork\nOwnNetwork.hidden_units = 0", "OwnNetwork.hidden_units is 0"),
+    ],
+)
+def test_a_users_subclass_has_its_parents_checks(binding, message):
+    load_gin_configs("base/cartpole.gin", ["create_agent.agent_name = @Own", binding])
+    with pytest.raises(SettingError, match=re.escape(message)):
+        create_runner("run")
+
+
+@gin.configurable
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Own(agents.DQNAgent):
+    gamma: float = 0.9
+    note: str = None
+
+
+@gin.configurable
+class OwnNetwork(agents.MLPNetwork):
+    depth: int = 1

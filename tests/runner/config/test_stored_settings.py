@@ -1,6 +1,5 @@
 """A run of an earlier release keeps its settings where a default or a preset has changed."""
 
-import json
 from pathlib import Path
 
 import gin
@@ -11,6 +10,7 @@ from runner import sweep
 from runner.config import stored_settings
 from runner.config.stored_settings import Change
 from runner.run_experiment import Runner, create_runner, load_agent, load_gin_configs
+from tests.runner.config.helpers import as_an_older_run
 
 PRESET = "dqn_cartpole.gin"
 COMMAND = ["MLPNetwork.hidden_units = 4", "Runner.num_iterations = 0"]
@@ -22,15 +22,7 @@ def store(folder, *, is_old):
     load_gin_configs(PRESET, COMMAND + EARLIER)
     create_runner(folder).run_experiment()
     if is_old:
-        added = ("DQNAgent.gamma", "Runner.diagnostic_states")
-        run_json, config = Path(folder, "run.json"), Path(folder, "config.gin")
-        description = json.loads(run_json.read_text())
-        del description["settings_revision"]
-        for name in added:
-            del description["settings"][name]
-        run_json.write_text(json.dumps(description))
-        lines = config.read_text().splitlines(keepends=True)
-        config.write_text("".join(line for line in lines if not line.startswith(added)))
+        as_an_older_run(folder, "DQNAgent.gamma", "Runner.diagnostic_states")
 
 
 @pytest.fixture(autouse=True)
