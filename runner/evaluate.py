@@ -16,7 +16,7 @@ from replay.errors import SettingError
 from runner import cli
 from runner.config import agent_factory, flag_bindings
 from runner.envs.factory import EnvFactory
-from runner.envs.game_names import same_game
+from runner.envs.game_names import require_protocol, same_game
 from runner.envs.resumable import History
 from runner.evaluation import evaluation_rule, summarise
 from runner.output import console, recording, video
@@ -68,6 +68,7 @@ def _evaluate(options: flags.FlagValues) -> None:
         )
         if options.game and not same_game(cli.unquote(options.game), envs.name):
             raise SettingError(f"--game has no effect: this run's own function makes {envs.name}.")
+        require_protocol(cli.unquote(options.game or ""), envs.describe())
         agent_factory.require_same_spaces(agent, envs)
         if options.video:
             video.require_recordable(cli.path(options.video), envs)

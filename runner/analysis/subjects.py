@@ -105,6 +105,7 @@ def _open_ours(run: RunDirectory, hints: Hints) -> Subject:
     game, own = description["protocol"]["game"], description["settings"]
     if hints.game and not game_names.same_game(hints.game, game):
         raise SettingError(f"--game is {hints.game}, and the run in {run.root} played {game}.")
+    game_names.require_protocol(hints.game or "", description["protocol"])
     with saved_agent.configured_as(
         run, hints.gin_files, hints.gin_bindings, trust_code=hints.trust_code
     ):

@@ -9,7 +9,7 @@ from gymnasium import wrappers
 from agents.config.settings import Count, PositiveCount, Range, configurable
 from replay.errors import UserError
 from runner.envs.emulators import FRAME_SIZE, AtariProtocol, Emulators
-from runner.envs.game_names import game_named
+from runner.envs.game_names import game_named, require_protocol
 
 MAX_EPISODE_STEPS = 27_000  # 108,000 frames: half an hour of play.
 _FrameSize = Annotated[int, Range("a whole number from 8 to 160, the screen's width", 8, 160)]
@@ -66,17 +66,19 @@ def create_atari_environment(
         raise NoGameError(
             "No game is named. Pass --game=Pong, or bind create_atari_environment.game_name."
         )
-    game = game_named(game_name)
-    return AtariEnv(
-        AtariProtocol(
-            game, sticky_actions, terminal_on_life_loss, max_start_noops, frame_skip, frame_size
-        )
-    )
+    settings = (sticky_actions, terminal_on_life_loss, max_start_noops, frame_skip, frame_size)
+    return _named_environment(game_name, *settings)
+
+
+def _named_environment(name: str, *settings: Any) -> AtariEnv:
+    protocol = AtariProtocol(game_named(name), *settings)
+    require_protocol(name, vars(protocol))
+    return AtariEnv(protocol)
 
 
 def stacked_atari_environment(game: str) -> gymnasium.Env[np.ndarray, int]:
     """Sticky-action Atari for other people's agents: (84, 84, 4) stacks and float32 rewards."""
-    env: gymnasium.Env[Any, int] = AtariEnv(AtariProtocol(game_named(game)))
+    env: gymnasium.Env[Any, int] = _named_environment(game)
     env = wrappers.TimeLimit(env, MAX_EPISODE_STEPS)
     env = wrappers.FrameStackObservation(env, 4, padding_type="zero")
     space = gymnasium.spaces.Box(0, 255, (FRAME_SIZE, FRAME_SIZE, 4), np.uint8)

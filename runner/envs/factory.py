@@ -1,7 +1,7 @@
 """From the function that makes one environment to all that a run needs of them."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
@@ -17,6 +17,22 @@ from runner.envs.vector import SerialVectorEnv
 # Seeding reloads the ROM, which takes as long as 300 steps; but a resume replays every step since.
 _ATARI_RESEED_STEPS = 5_000
 _OTHER_RESEED_STEPS = 500  # Enough history to notice state that a seeded reset does not erase.
+
+
+class _CheckedEnvs(SerialVectorEnv):
+    """Environments whose first observations fit their space, into which an agent forces them."""
+
+    def reset(self, mask: Any = None, *, seeds: Sequence[int | None] | None = None) -> list[Any]:
+        observations = super().reset(mask, seeds=seeds)
+        first, space = np.asarray(observations[0]), self.envs[0].observation_space
+        problem = ""
+        if first.squeeze().shape != tuple(size for size in space.shape if size != 1):
+            problem = f"has the shape {first.shape}, and its observation_space {space.shape}"
+        elif space.dtype.kind != "f" and (first.astype(space.dtype) != first).any():
+            problem = f"has values that its observation_space's {space.dtype} cannot hold"
+        if problem:
+            raise SettingError(f"{self.envs[0]}: an observation {problem}. Correct the space.")
+        return observations
 
 
 class EnvFactory:
@@ -42,7 +58,7 @@ class EnvFactory:
         reseed_after = _ATARI_RESEED_STEPS if self._atari else _OTHER_RESEED_STEPS
         if self._bare_atari:
             return ResumableEnv(Emulators(self._bare_atari, num_envs), reseed_after)
-        return ResumableEnv(SerialVectorEnv([self._one() for _ in range(num_envs)]), reseed_after)
+        return ResumableEnv(_CheckedEnvs([self._one() for _ in range(num_envs)]), reseed_after)
 
     def screens(self, seed: int, actions: Iterable[int]) -> Iterator[np.ndarray]:
         """Plays an episode again, and yields what a person would see: uint8 [height, width, 3]."""
@@ -76,6 +92,11 @@ class EnvFactory:
         if actions.start:
             env = wrappers.TransformAction(
                 env, lambda a: a + actions.start, spaces.Discrete(actions.n)
+            )
+        if not env.observation_space.is_np_flattenable:
+            raise SettingError(
+                f"The agents need observations of a fixed size, and {env.unwrapped} has "
+                f"{env.observation_space}. Pad them into a Box with a wrapper."
             )
         if not isinstance(env.observation_space, spaces.Box):
             env = wrappers.FlattenObservation(env)

@@ -1,6 +1,8 @@
 """The names by which an Atari game can be asked for."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import gymnasium
 from ale_py import roms
@@ -10,11 +12,12 @@ from replay.errors import SettingError, suggestion
 
 ROM_IDS = {rom_id_to_name(rom): rom for rom in roms.get_all_rom_ids()}
 _TWO_PLAYER_GAMES = ("Combat", "Joust", "MazeCraze", "Warlords")  # Loading one ends the process.
+_GYMNASIUM_SUFFIX = r"(noframeskip|deterministic)?-v(\d)$"
 
 
 def find_game(name: str) -> str | None:
     """MsPacman, for any of `MsPacman`, `ms_pacman` and `ALE/MsPacman-v5`."""
-    bare = re.sub(r"^ale/|(noframeskip|deterministic)?-v\d$|[\W_]", "", name.lower())
+    bare = re.sub(rf"^ale/|{_GYMNASIUM_SUFFIX}|[\W_]", "", name.lower())
     return next((game for game in ROM_IDS if game.lower() == bare), None)
 
 
@@ -22,6 +25,35 @@ def same_game(name: str, other: str) -> bool:
     """For Gymnasium ids too, whatever their versions."""
     first, second = (find_game(n) or n.rsplit(":")[-1].split("-v")[0] for n in (name, other))
     return first == second
+
+
+def states_protocol(name: str) -> bool:
+    return bool(re.search(_GYMNASIUM_SUFFIX, name.lower()))
+
+
+def require_protocol(name: str, protocol: Mapping[str, Any]) -> None:
+    """Refuses a Gymnasium id of an Atari game that means other settings than `protocol` has.
+
+    NoFrameskip ids are meant for a wrapper that skips frames, so they state no frame skip.
+    """
+    game, suffix = find_game(name), re.search(_GYMNASIUM_SUFFIX, name.lower())
+    if not game or not suffix:
+        return
+    variant, version = suffix.groups()
+    plain = f"Write {game} to take the protocol from the settings."
+    if version not in "045":
+        raise SettingError(f"{name}: Atari games have no version {version}. {plain}")
+    if not variant and version != "5":
+        raise SettingError(f"{name} skips 2 to 4 frames at random, which is not offered. {plain}")
+    stated: dict[str, Any] = {"sticky_actions": version != "4"}
+    if variant != "noframeskip":
+        stated["frame_skip"] = 3 if (variant, game) == ("deterministic", "SpaceInvaders") else 4
+    for setting, value in stated.items():
+        if protocol.get(setting, value) != value:
+            raise SettingError(
+                f"{name} means {setting} = {value}, and here it is {protocol[setting]}. {plain} "
+                f"Or train with the binding create_atari_environment.{setting} = {value}."
+            )
 
 
 def game_named(name: str) -> str:

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import gymnasium
 import numpy as np
 
+from replay.errors import SettingError
+
 Info = Mapping[str, Any]
 Step = tuple[Sequence[Any], Sequence[float], Sequence[bool], Sequence[Info]]
 
@@ -66,12 +68,31 @@ class SerialVectorEnv:
 
 
 def _step(env: Any, action: Any) -> tuple[Any, Any, bool, Info]:
+    result = env.step(action)
     if not isinstance(env, gymnasium.Env):
-        observation, reward, done, info = env.step(action)
-        return observation, reward, done, info
-    observation, reward, terminated, truncated, info = env.step(action)
-    return observation, reward, terminated, {**info, "needs_reset": True} if truncated else info
+        observation, reward, done, info = result
+    elif len(result) == 5:
+        observation, reward, done, truncated, info = result
+        info = {**info, "needs_reset": True} if _scalar(env, "truncated", truncated) else info
+    else:
+        raise SettingError(
+            f"{env}: step must return (observation, reward, terminated, truncated, info)."
+        )
+    return observation, _scalar(env, "reward", reward), _scalar(env, "terminated", done), info
+
+
+def _scalar(env: Any, name: str, value: Any) -> Any:
+    if isinstance(value, int | float | np.generic):
+        return value
+    if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
+        raise SettingError(f"{env}: {name} is {value!r}, and must be a single value.")
+    return np.asarray(value).item()
 
 
 def _reset(env: Any, seed: int | None) -> Any:
-    return env.reset(seed=seed)[0] if isinstance(env, gymnasium.Env) else env.reset()
+    if not isinstance(env, gymnasium.Env):
+        return env.reset()
+    result = env.reset(seed=seed)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise SettingError(f"{env}: reset must return (observation, info).")
+    return result[0]

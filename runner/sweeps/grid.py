@@ -10,7 +10,7 @@ from replay.errors import SettingError
 from runner import cli
 from runner.config import gin_statements
 from runner.config.gin_statements import Binding
-from runner.envs.game_names import find_game
+from runner.envs.game_names import find_game, states_protocol
 from runner.envs.games import GAME_SETS
 
 MAX_RUNS = 50_000
@@ -32,7 +32,7 @@ def games(text: str) -> list[str]:
     listed = [game for name in names for game in GAME_SETS.get(name.lower(), [name])]
     if not listed:
         raise SettingError("--games names no game.")
-    return list(dict.fromkeys(find_game(game) or game for game in listed))
+    return list(dict.fromkeys(g if states_protocol(g) else find_game(g) or g for g in listed))
 
 
 def seeds(text: str) -> list[int]:

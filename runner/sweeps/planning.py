@@ -66,7 +66,8 @@ def plan(
             tick()
     if idle := [first.name for first, *_ in axes if first.name not in read]:
         raise SettingError(f"No run reads {idle[0]}, so its --grid would only repeat them.")
-    return list(itertools.chain(*runs.values()))
+    # Two names of one game, such as Pong and ALE/Pong-v5, make one run.
+    return list({run.folder: run for run in itertools.chain(*runs.values())}.values())
 
 
 def _last_parts(name: str) -> str:

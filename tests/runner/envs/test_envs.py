@@ -4,15 +4,18 @@ import ale_py
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
 from replay.errors import SettingError
+from runner import coherence, evaluate, sweep, train
 from runner.envs import SerialVectorEnv, stacked_atari_environment
 from runner.envs.atari_lib import create_atari_environment
 from runner.envs.factory import EnvFactory
 from runner.envs.game_names import game_named
 from runner.envs.resumable import ResumableEnv
 from runner.envs.vector import episode_ends
+from tests.helpers import training_flags
 
 # To resize by area is to make each pixel the mean of the area that it covers.
 ROWS, COLUMNS = (np.eye(n).repeat(84, axis=0).reshape(84, n, n).mean(axis=1) for n in (210, 160))
@@ -137,3 +140,82 @@ def test_other_spaces_are_adapted_or_refused():
     assert EnvFactory(lambda: gymnasium.make("FrozenLake-v1")).observation_space.shape == (16,)
     with pytest.raises(SettingError, match="discrete actions"):
         EnvFactory(lambda: gymnasium.make("Pendulum-v1"))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "fix"),
+    [
+        ("PongNoFrameskip-v4", {}, "sticky_actions = False"),
+        ("PongDeterministic-v4", {}, "sticky_actions = False"),
+        ("PongNoFrameskip-v0", {"sticky_actions": False}, "sticky_actions = True"),
+        ("ALE/Pong-v5", {"sticky_actions": False}, "sticky_actions = True"),
+        ("ALE/Pong-v5", {"frame_skip": 2}, "frame_skip = 4"),
+        ("SpaceInvadersDeterministic-v0", {}, "frame_skip = 3"),
+        ("Pong-v0", {}, "2 to 4 frames"),
+        ("pong-v4", {"sticky_actions": False}, "2 to 4 frames"),
+        ("PongNoFrameskip-v3", {}, "no version 3"),
+    ],
+)
+def test_a_name_that_states_another_protocol_is_refused(name, settings, fix):
+    with pytest.raises(SettingError, match=fix):
+        create_atari_environment(name, **settings)
+
+
+def test_a_name_that_states_the_protocol_in_force_is_taken():
+    assert not create_atari_environment("PongNoFrameskip-v4", False).protocol.sticky_actions
+    assert create_atari_environment("ALE/Pong-v5").protocol.game == "Pong"
+    with pytest.raises(SettingError, match="sticky"):
+        stacked_atari_environment("PongNoFrameskip-v4")
+
+
+def test_every_command_refuses_a_name_that_states_another_protocol(capsys):
+    small = ["import tests.parts", "DQNAgent.network = @SmallNetwork", "Runner.num_iterations = 0"]
+    flags, name = training_flags("dqn.gin", "run", small), "PongNoFrameskip-v4"
+    assert train.main(flags) == 0
+    assert train.main([*flags, f"--game={name}"]) == 1
+    assert sweep.main([*flags, f"--games={name}", "--dry_run"]) == 1
+    assert evaluate.main(["--checkpoint_dir=run", f"--game={name}"]) == 1
+    assert coherence.main(["--checkpoint_dir=run", f"--game={name}"]) == 1
+    assert capsys.readouterr().err.count(f"{name} means sticky_actions = False") == 4
+    assert sweep.main([*flags, "--games=pong,ALE/Pong-v5", "--dry_run"]) == 0
+    assert " of 1 runs" in capsys.readouterr().err
+
+
+class Given(gymnasium.Env):
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space=None, reset=None, step=None):
+        self.observation_space = space or spaces.Box(0, 9, (2, 3), np.uint8)
+        frame = np.ones((2, 3), np.uint8)
+        self.reset = lambda **_: (frame, {}) if reset is None else reset
+        self.step = lambda _: (frame, *(step or (0, False, False, {})))
+
+
+def first_step(**given):
+    env = EnvFactory(lambda: Given(**given)).vector(2)
+    env.reset()
+    return env.step([0, 0])
+
+
+def test_a_reward_and_flags_of_one_element_are_scalars():
+    _, rewards, dones, _ = first_step(step=(np.array([0.5]), np.array([True]), [False], {}))
+    assert (np.array(rewards).tolist(), np.array(dones).tolist()) == ([0.5] * 2, [True] * 2)
+    assert not first_step(step=(0, False, [False], {}))[3][0].get("needs_reset")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"step": (np.zeros(2), False, False, {})}, "reward is array"),
+        ({"step": (None, False, False, {})}, "reward is None"),
+        ({"step": (0, False, {})}, "terminated, truncated, info"),
+        ({"reset": np.ones((2, 3), np.uint8)}, "reset must return"),
+        ({"reset": (np.ones((3, 2), np.uint8), {})}, r"shape \(3, 2\)"),
+        ({"reset": (np.full((2, 3), 0.5), {})}, "uint8 cannot hold"),
+        ({"space": spaces.Sequence(spaces.Discrete(2))}, "fixed size"),
+        ({"space": spaces.Dict(a=spaces.Graph(spaces.Discrete(2), None))}, "fixed size"),
+    ],
+)
+def test_an_environment_that_breaks_gymnasiums_contract_is_refused(given, message):
+    with pytest.raises(SettingError, match=message):
+        first_step(**given)
