@@ -12,7 +12,6 @@ setup(
         "absl-py>=2.1",
         "ale-py>=0.12.1,<0.13",
         "charset-normalizer>=3.3",
-        "filelock>=3.14",
         "flax>=0.12.7",
         "gin-config>=0.5,<0.6",  # agents/config/gin_state.py reads its tables.
         "gymnasium>=1.1,<2",
@@ -40,6 +39,7 @@ setup(
             *DOPAMINE,
             *SLURM,
             *WANDB,
+            "filelock",
             "ipykernel",
             "nbclient",
             "import-linter",

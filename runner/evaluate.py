@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from agents import Agent, seeds
+from replay.disk import folders
 from replay.errors import SettingError
 from runner import cli
 from runner.config import agent_factory, flag_bindings
@@ -56,7 +57,8 @@ def _evaluate(options: flags.FlagValues) -> None:
     run = RunDirectory.existing(cli.path(options.checkpoint_dir))
     weights = saved_agent.read_weights(run, options.iteration)
 
-    with saved_agent.configured_as(run, trust_code=options.trust_code):
+    # A video or a record may be asked for inside the run.
+    with folders.holding(run.root), saved_agent.configured_as(run, trust_code=options.trust_code):
         agent = saved_agent.build_agent(run, options.seed)
         agent.learner.load_weights(weights["params"])
         saved_agent.require_saved(run, lambda name: name.endswith("environment_fn"))

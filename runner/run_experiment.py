@@ -107,13 +107,18 @@ class Runner(Plan):
         A signal to stop saves, then raises `SystemExit` or, for Ctrl-C, `KeyboardInterrupt`.
         """
         directory, description = self._directory, self._description()
-        with StopSignals() as signals, writing_to(directory.root), self._bindings.in_force():
+        with (
+            StopSignals() as signals,
+            writing_to(directory.root) as hold,
+            self._bindings.in_force(),
+        ):
             directory.require_same_run(self._config)  # Another process may have got here first.
             if not directory.run_json.exists():
                 directory.describe(description, self._config)
                 if self.agent.training_steps:  # Its directory was deleted, to start again.
                     self.agent = self._create_agent()
                     self._experience = self._open_experience()
+            hold.watch(directory.run_json.name)  # `rm -r run/*` leaves the folder and its lock.
             console.say(
                 f"{type(self.agent).__name__} on {self._envs.name}, seed {self.seed}, "
                 f"on {description['device']}, in {directory.root}"

@@ -70,7 +70,7 @@ class ReplayArchive:
         """Deletes every segment but those `named`. Call it only after a commit."""
         for path in storage.numbered_files(self._directory, segments.FILE_NAME).values():
             if path.name not in named:
-                path.unlink()
+                storage.remove(path)
         storage.remove_partial_files(self._directory)
 
     def _write_new_rows(self, buffer: ReplayBuffer) -> None:

@@ -14,6 +14,7 @@ import numpy.typing as npt
 import safetensors
 import safetensors.numpy
 
+from replay.disk import folders
 from replay.errors import DamagedFileError, MissingFileError, UserError
 
 FORMAT_VERSION = 1
@@ -32,22 +33,38 @@ def partial_path(path: Path) -> Path:
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yields a file that takes the place of `path` once all of it is on the disk."""
-    partial = partial_path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    if os.name == "posix":  # A rename outlives a power cut only once its folder is synced.
-        folder = os.open(path.parent, os.O_RDONLY)
+    partial = partial_path(path).name
+    with folders.opened(path.parent) as folder:
+        folder.remove(partial)  # A process that has lost the folder may still have it open.
         try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+            with open(partial, "xb", opener=folder.open) as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            folders.require_held(path)
+            folder.rename(partial, folder, path.name)
+        except BaseException:
+            folder.remove(partial)
+            raise
+        folder.sync()
+
+
+@contextlib.contextmanager
+def appending(path: Path) -> Iterator[BinaryIO]:
+    with folders.opened(path.parent) as folder, open(path.name, "ab", opener=folder.open) as file:
+        folders.require_held(path)
+        yield file
+
+
+def remove(path: Path) -> None:
+    """Deletes a file, if it is there."""
+    with folders.opened(path.parent) as folder:
+        folder.remove(path.name)
+
+
+def move(path: Path, target: Path) -> None:
+    with folders.opened(path.parent) as source, folders.opened(target.parent) as folder:
+        source.rename(path.name, folder, target.name)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -68,7 +85,7 @@ def write_npy(
 def remove_partial_files(directory: Path) -> None:
     """Removes what a process killed inside `atomic_write` left behind."""
     for path in directory.glob(".*.partial"):
-        path.unlink()
+        remove(path)
 
 
 def numbered_files(directory: Path, template: str) -> dict[int, Path]:

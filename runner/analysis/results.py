@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from replay.disk import storage
+from replay.disk import folders, storage
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError
 from runner.analysis.probe import Diagnosis
@@ -55,16 +55,16 @@ class Results:
             return
         candidates = (self.path(f"earlier_{number}") for number in itertools.count(1))
         aside = next(path for path in candidates if not any(path.glob("*")))
-        aside.mkdir(exist_ok=True)
         self._move(self.folder, aside)
         console.say(f"The results that were here have other settings. They are now in {aside}")
 
     def _move(self, source: Path, target: Path) -> None:
         for name in (self.prefix + name for name in _FILES):
             if (source / name).exists():
-                (source / name).replace(target / name)
+                storage.move(source / name, target / name)
         if not any(source.iterdir()):
-            source.rmdir()
+            with folders.opened(source.parent) as parent:
+                parent.remove_folder(source.name)
 
     def cached_iterations(self) -> list[int]:
         return [count - 1 for count in storage.numbered_files(self.path("cache"), _CACHE_FILE)]

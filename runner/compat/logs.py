@@ -27,7 +27,7 @@ def write(folder: Path, rows: list[Tree]) -> None:
             pickle.dump(log, file, protocol=4)
     for number, path in storage.numbered_files(folder, _LOG_FILE).items():
         if not len(rows) - CHECKPOINT_DURATION <= number < len(rows):
-            path.unlink()
+            storage.remove(path)
 
 
 def _statistics(row: Tree) -> Tree:

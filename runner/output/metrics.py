@@ -4,14 +4,14 @@ The checkpoint holds the finished iterations' rows, and these files are views of
 written afresh on resuming, so no stop can leave an iteration out or put one in twice.
 """
 
-import contextlib
 import json
 import math
+import struct
 import time
 from pathlib import Path
 
 from tensorboardX.proto import event_pb2, summary_pb2
-from tensorboardX.record_writer import RecordWriter
+from tensorboardX.record_writer import masked_crc32c
 
 from replay.disk import storage
 from replay.disk.storage import Tree
@@ -30,7 +30,7 @@ _TAGS = {
 }
 
 
-class MetricsWriter(contextlib.AbstractContextManager["MetricsWriter"]):
+class MetricsWriter:
     def __init__(self, directory: RunDirectory, rows: list[Tree]) -> None:
         self._directory = directory
         self._rows = list(rows)
@@ -41,20 +41,16 @@ class MetricsWriter(contextlib.AbstractContextManager["MetricsWriter"]):
         # A running TensorBoard follows a new file only if its name sorts after the last.
         earlier = storage.numbered_files(directory.tensorboard, _EVENTS_FILE)
         name = _EVENTS_FILE.format(max(int(time.time()), max(earlier, default=0) + 1))
-        directory.tensorboard.mkdir(exist_ok=True)
         for path in earlier.values():
-            path.unlink()
-        self._events = RecordWriter(str(directory.tensorboard.resolve() / name))
+            storage.remove(path)
+        self._events = directory.tensorboard / name
         self._write_events([event_pb2.Event(wall_time=self._origin, file_version="brain.Event:2")])
         self._write_events([self._event(row) for row in rows])
 
-    def __exit__(self, *_: object) -> None:
-        self._events.close()
-
     def append(self, row: Tree) -> None:
         self._rows.append(row)
-        with self._directory.metrics.open("a", encoding="utf-8") as file:
-            file.write(_line(row))
+        with storage.appending(self._directory.metrics) as file:
+            file.write(_line(row).encode())
         logs.write(self._directory.logs, self._rows)
         self._write_events([self._event(row)])
 
@@ -73,9 +69,12 @@ class MetricsWriter(contextlib.AbstractContextManager["MetricsWriter"]):
         return event_pb2.Event(wall_time=wall_time, step=row["iteration"], summary=summary)
 
     def _write_events(self, events: list[event_pb2.Event]) -> None:
-        for event in events:
-            self._events.write(event.SerializeToString())
-        self._events.flush()
+        """As TFRecords: the length and then the event, each followed by its checksum."""
+        with storage.appending(self._events) as file:
+            for event in events:
+                data = event.SerializeToString()
+                for part in (struct.pack("<Q", len(data)), data):
+                    file.write(part + struct.pack("<I", masked_crc32c(part)))
 
 
 def _line(row: Tree) -> str:

@@ -15,7 +15,7 @@ Sink = Callable[[Tree], None]  # Takes the row of an iteration, once that is sav
 def opened(plan: Plan, directory: RunDirectory, rows: list[Tree]) -> Iterator[Sink]:
     """All the run's sinks as one. Each first catches up with the `rows` of the save."""
     with contextlib.ExitStack() as stack:
-        sinks: list[Sink] = [stack.enter_context(metrics.MetricsWriter(directory, rows)).append]
+        sinks: list[Sink] = [metrics.MetricsWriter(directory, rows).append]
         if plan.wandb_project:
             sinks += [stack.enter_context(wandb_sink.opened(plan.wandb_project, directory, rows))]
 

@@ -29,7 +29,7 @@ class Checkpoints:
         needed = archive.files_named(state["agent"]["replay"])
         for number, path in storage.numbered_files(folder, _STATE_FILE).items():
             if number not in (self._number, self._number + 1):
-                path.unlink()
+                storage.remove(path)
         segments.prune(needed | self._segments)
         storage.remove_partial_files(folder)
         self._number, self._segments = self._number + 1, needed

@@ -28,7 +28,7 @@ def record(run: RunDirectory, *, agent_steps: int, update: int) -> None:
 
 
 def clear(run: RunDirectory) -> None:
-    (run.root / _FILE).unlink(missing_ok=True)
+    storage.remove(run.root / _FILE)
 
 
 def describe(run: RunDirectory) -> str | None:

@@ -5,10 +5,9 @@ import errno
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
-from replay.disk import storage
+from replay.disk import folders, storage
 from replay.errors import UserError
+from runner.runs import locks
 
 _LOCK_FILE = ".lock"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -37,29 +36,16 @@ def _is_within(name: str | None, path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def writing_to(folder: Path, lock_name: str = _LOCK_FILE) -> Iterator[None]:
-    """Keeps other processes out of `folder`, and explains a failure to write there."""
-    with explaining_write_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            # A sweep that looks whether the run is going holds the lock for an instant.
-            lock = filelock.FileLock(folder / lock_name, timeout=1).acquire()
-        except filelock.Timeout:
-            raise UserError(
-                f"Another process is working in {folder}. Stop it, or choose another directory."
-            ) from None
-        with lock:
-            yield
+def writing_to(folder: Path, lock_name: str = _LOCK_FILE) -> Iterator[folders.Hold]:
+    """Keeps other processes out of `folder`, and this one out of any that takes its place."""
+    with (
+        explaining_write_errors(folder),
+        folders.holding(folder) as hold,
+        locks.locked(hold, lock_name),
+    ):
+        yield hold
 
 
 def is_in_use(folder: Path) -> bool:
     """Whether some process is `writing_to` it."""
-    if not (folder / _LOCK_FILE).exists():
-        return False
-    try:
-        with filelock.FileLock(folder / _LOCK_FILE, blocking=False):
-            return False
-    except filelock.Timeout:
-        return True
-    except PermissionError:  # Someone else's run.
-        return False
+    return locks.is_taken(folder / _LOCK_FILE)

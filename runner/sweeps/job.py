@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from replay.disk import storage
-from runner.runs.writing import is_in_use
+from replay.disk import folders, storage
+from runner.runs.writing import explaining_write_errors, is_in_use
 from runner.sweeps.manifest import PlannedRun
 
 LOG_FILE, ERROR_FILE = "train.log", "error.txt"
@@ -22,7 +22,7 @@ _LOG_TAIL_BYTES = 4_000
 
 class Job:
     def __init__(self, root: Path, run: PlannedRun) -> None:
-        self.root, self.run = root.resolve(), run
+        self.root, self.run = root, run
         self._process: psutil.Popen | None = None
         self._is_stopping = False
 
@@ -33,10 +33,14 @@ class Job:
             time.sleep(1)  # A run can outlive the sweep that started it.
         if self._is_stopping:
             return False
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / ERROR_FILE).unlink(missing_ok=True)
-        command = [sys.executable, "-m", "runner.train", *self.run.flags, f"--base_dir={folder}"]
-        with (folder / LOG_FILE).open("ab") as log:
+        with explaining_write_errors(folder), folders.holding(folder):
+            return self._train_in(folder)
+
+    def _train_in(self, folder: Path) -> bool:
+        storage.remove(folder / ERROR_FILE)
+        flags = [*self.run.flags, f"--base_dir={folder.resolve()}"]
+        command = [sys.executable, "-m", "runner.train", *flags]
+        with storage.appending(folder / LOG_FILE) as log:
             # Its `wait`, unlike subprocess's, can be called again from a signal handler.
             self._process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         if self._is_stopping:

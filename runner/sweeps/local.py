@@ -4,6 +4,7 @@ import concurrent.futures
 from collections.abc import Sequence
 from pathlib import Path
 
+from replay.disk import folders
 from runner.output import console
 from runner.sweeps import status
 from runner.sweeps.job import Job
@@ -18,6 +19,7 @@ def run(root: Path, runs: Sequence[PlannedRun], at_once: int) -> None:
         try:
             futures = {pool.submit(job.train): job.run for job in jobs}
             for count, future in enumerate(concurrent.futures.as_completed(futures), 1):
+                folders.require_held(root)
                 run, failure = futures[future], future.exception()
                 outcome = failure or status.of(root, run).describe()
                 console.say(f"[{count}/{len(jobs)}] {run.folder}: {outcome}")

@@ -83,7 +83,7 @@ class Requeueing:
     """
 
     def __init__(self, root: Path, run: PlannedRun) -> None:
-        self._job = Job(root, run)
+        self._job = Job(root.resolve(), run)
 
     def __call__(self) -> None:
         job = self._job

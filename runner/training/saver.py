@@ -56,7 +56,7 @@ class Saver:
             self._save_weights("best")
         self.save()
         if iteration % self._plan.keep_weights_every:
-            self._directory.weights(iteration - 1).unlink(missing_ok=True)
+            storage.remove(self._directory.weights(iteration - 1))
 
     def save(self) -> None:
         state = {
