@@ -14,16 +14,17 @@ from replay.errors import SettingError
 from runner import cli
 from runner.output import console
 from runner.reporting import load_report, page
+from runner.reporting.runs import NOT_STARTED
 from runner.runs.writing import explaining_write_errors
 
-_NOTES_SHOWN = 10
+_NOT_STARTED_SHOWN = 10
 
 
 def _flags() -> flags.FlagValues:
     values = cli.Flags()
     values.text("out", "A folder for report.html and its files, or the page's name.", "report")
-    values.texts("baselines", "Dopamine's published <game>.json, or a folder of them.")
-    values.count("frames", "Compare after so many. Default: as far as every group has come.")
+    values.texts("baselines", "Dopamine's published <game>.json, a CSV like it, or a folder.")
+    values.count("frames", "Compare after so many. Default: as far as the longest runs have come.")
     return values
 
 
@@ -31,14 +32,18 @@ def _report(options: flags.FlagValues, *paths: Path) -> None:
     if not paths and not options.baselines:
         raise SettingError("Name the folders that hold the runs. See --help.")
     report = load_report(paths, map(cli.path, options.baselines), frames=options.frames)
-    for note in report.notes[:_NOTES_SHOWN]:
-        console.warn(note)
-    if len(report.notes) > _NOTES_SHOWN:
-        console.warn(f"The page has {len(report.notes) - _NOTES_SHOWN:,} more notes.")
+    hidden = {*[note for note in report.notes if note.endswith(NOT_STARTED)][_NOT_STARTED_SHOWN:]}
+    for note in report.notes:
+        if note not in hidden:
+            console.warn(note)
+    if hidden:
+        console.warn(f"The page names {len(hidden):,} more runs that have not started.")
     out = cli.path(options.out)
     target = out if out.suffix.lower() == ".html" else out / "report.html"
     with explaining_write_errors(target.parent):
-        page.write(report, target)
+        stale = page.write(report, target)
+    if stale:
+        console.warn(f"These figures are from an earlier report: {', '.join(stale)}.")
     print(f"The report is {target}")
 
 

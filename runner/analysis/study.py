@@ -192,6 +192,6 @@ class Study:
                 path = self._subject.checkpoints.get(iteration) or f"Iteration {iteration}"
                 console.warn(f"{path} gets NaN: {diagnosis.problem}.")
         rows = self._table()
-        for column, explanation in table.TRAPS.items():
+        for column, explanation in table.CAVEATS.items():
             if count := sum(row.get(column, math.nan) == 1 for row in rows):
                 console.warn(f"At {count} of {len(rows)} checkpoints {explanation}.")

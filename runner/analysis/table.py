@@ -13,7 +13,7 @@ from runner.analysis import measures
 from runner.analysis.probe import Diagnosis
 
 # The column that flags the checkpoints where a trap applies, and what to tell the user.
-TRAPS = {
+CAVEATS = {
     "rank_counts_rounding": (
         "the rank counts singular values that are small enough to be float32 rounding. "
         "The relative rank does not"

@@ -1,13 +1,10 @@
-"""Dopamine's logs: `logs/log_N`, `metrics/pickle/pickle_N.pkl`, and its published curves."""
+"""Dopamine's logs: `logs/log_N` and `metrics/pickle/pickle_N.pkl`."""
 
 import contextlib
-import json
 import math
 import pickle
 from collections.abc import Callable, Collection
 from pathlib import Path
-
-import numpy as np
 
 from replay.disk import storage
 from replay.disk.storage import Tree
@@ -58,7 +55,7 @@ def read(run: Path, warn: Callable[[str], None]) -> list[Tree]:
     for path in (path for path in paths if path.suffix == ".pkl"):
         with contextlib.suppress(DamagedFileError):
             rows = _read(path) | rows
-    return [{"iteration": number, **rows.get(number, {})} for number in _up_to_last(rows)]
+    return [{"iteration": number, **rows.get(number, {})} for number in up_to_last(rows)]
 
 
 def _read(path: Path) -> dict[int, Tree]:
@@ -66,7 +63,7 @@ def _read(path: Path) -> dict[int, Tree]:
         log = safe_pickle.load(file, path)
     try:
         rows = {int(name.removeprefix("iteration_")): _row(log[name]) for name in log}
-        _up_to_last(rows)
+        up_to_last(rows)
     except (AttributeError, ValueError, TypeError, LookupError, OverflowError):
         raise DamagedFileError(f"{path} is not a Dopamine log.") from None
     return rows
@@ -90,27 +87,7 @@ def _row(statistics: Tree) -> Tree:
     return row
 
 
-def read_published(path: Path) -> list[tuple[str, np.ndarray]]:
-    """Each run's agent and training returns [iterations]. An agent's runs follow one another."""
-    runs: dict[str, list[dict[int, float]]] = {}
-    try:
-        for point in json.loads(path.read_bytes()):
-            agents_runs = runs.setdefault(str(point["Agent"]), [{}])
-            if (iteration := int(point["Iteration"])) in agents_runs[-1]:
-                agents_runs.append({})
-            agents_runs[-1][iteration] = point["Value"]
-        return [
-            (agent, np.array([run.get(number) for number in _up_to_last(run)], float))
-            for agent, agents_runs in runs.items()
-            for run in agents_runs
-        ]
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        raise DamagedFileError(
-            f"{path} is not a list of Iteration, Value and Agent, as Dopamine publishes."
-        ) from None
-
-
-def _up_to_last(iterations: Collection[int]) -> range:
+def up_to_last(iterations: Collection[int]) -> range:
     if not all(0 <= number < MAX_ITERATIONS for number in iterations):
-        raise ValueError("an iteration's number is out of range")
+        raise ValueError(f"has an iteration below 0 or past {MAX_ITERATIONS:,}")
     return range(max(iterations, default=-1) + 1)

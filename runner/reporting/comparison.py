@@ -1,4 +1,7 @@
-"""Compares groups on one kind of return, on the same games and after as many frames."""
+"""Compares groups on one kind of return, on the same games and after as many frames.
+
+A run that failed, diverged or is short changes neither the games nor the frames for the others.
+"""
 
 import dataclasses
 import itertools
@@ -15,6 +18,8 @@ from runner.reporting.scores import Estimate
 _MOST_FOR_ALL_PAIRS = 5
 _PROFILE_POINTS = 41
 _SHORTFALL = 0.9  # Iterations overrun a little, and differently in each run.
+
+_Normalised = dict[str, dict[str, list[float]]]  # By group, then by game: each seed's score.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,21 +45,15 @@ class Comparison:
 
 def compare(groups: list[Group], kind: str, frames: float | None, notes: list[str]) -> Comparison:
     groups = [group for group in groups if any(kind in run.series for run in group.runs)]
-    frames = frames or _common_reach(groups, kind)
+    frames = frames or _default_frames([r for g in groups for r in g.runs if kind in r.series])
     finals = [s for group in groups for s in _finals(group, kind, frames, notes)]
 
-    normalised: dict[str, dict[str, list[float]]] = {}
+    normalised: _Normalised = {}
     for final in finals:
         if (game := final.run.game) in RANDOM_AND_HUMAN:
             value = float(scores.human_normalised(game, final.value))
             normalised.setdefault(final.group, {}).setdefault(game, []).append(value)
-    played = sorted({game for by_game in normalised.values() for game in by_game})
-    games = [game for game in played if all(game in by_game for by_game in normalised.values())]
-    if partial := [game for game in played if game not in games]:
-        notes.append(
-            f"Not every group has a {kind} on {', '.join(partial)}, so no aggregate counts it."
-        )
-    shared = {label: {g: own[g] for g in games} for label, own in normalised.items() if games}
+    games, shared = _on_shared_games(normalised, groups, kind, notes)
     for label, own in shared.items():
         counts = {len(seeds) for seeds in own.values()}
         if 1 in counts:
@@ -67,9 +66,9 @@ def compare(groups: list[Group], kind: str, frames: float | None, notes: list[st
     top = max(np.quantile(pooled, 0.9), min(max(pooled), 2), 0.01)
     thresholds = np.linspace(min(0, np.quantile(pooled, 0.02)), 1.05 * top, _PROFILE_POINTS)
     ranked = sorted(shared, key=lambda label: -aggregates[label]["IQM"].value)
-    pairs = itertools.combinations(ranked, 2)
+    pairs = list(itertools.combinations(ranked, 2))
     if len(ranked) > _MOST_FOR_ALL_PAIRS:
-        pairs = itertools.islice(pairs, len(ranked) - 1)  # type: ignore[assignment]
+        pairs = pairs[: len(ranked) - 1]
     return Comparison(
         frames,
         finals,
@@ -81,14 +80,16 @@ def compare(groups: list[Group], kind: str, frames: float | None, notes: list[st
     )
 
 
-def _common_reach(groups: list[Group], kind: str) -> float:
-    """As far as half the runs of every group have come. Those with human scores decide."""
-    having = [[run for run in group.runs if kind in run.series] for group in groups]
-    scored = [[run for run in runs if run.game in RANDOM_AND_HUMAN] for runs in having]
-    return min(
-        statistics.median_low(run.frames[-1] for run in runs)
-        for runs in (scored if any(scored) else having)
-        if runs
+def _default_frames(runs: list[Run]) -> float:
+    """The longest run's frames, unless most runs were planned to end a little earlier."""
+    runs = [run for run in runs if run.state != "diverged"] or runs
+    runs = [run for run in runs if run.game in RANDOM_AND_HUMAN] or runs
+    runs = [run for run in runs if not run.is_published] or runs
+    longest = max(run.frames[-1] for run in runs)
+    return statistics.median_high(
+        run.frames[-1] if run.state == "finished" else longest
+        for run in runs
+        if run.frames[-1] > longest / 2 or run.frames[-1] == longest
     )
 
 
@@ -96,18 +97,53 @@ def _finals(group: Group, kind: str, frames: float, notes: list[str]) -> list[Sc
     """Each run's return in the iteration that ends nearest to `frames`."""
     finals = []
     for run in group.runs:
-        if kind not in run.series:
+        if kind not in run.series or run.state == "diverged":
             continue
         known = np.flatnonzero(np.isfinite(run.series[kind]))
         nearest = known[np.abs(run.frames[known] - frames).argmin()]
-        at = run.frames[nearest]
-        is_scored = run.game in RANDOM_AND_HUMAN
-        if is_scored and run.frames[-1] < _SHORTFALL * frames:
-            notes.append(f"{run.source} ends before {frames:,.0f} frames, so it is not scored.")
-            continue
-        if is_scored and not _SHORTFALL * at <= frames <= at / _SHORTFALL:
+        at, end = run.frames[nearest], run.frames[-1]
+        is_aggregated, is_short = run.game in RANDOM_AND_HUMAN, end < _SHORTFALL * frames
+        if is_short and run.state != "succeeded":
+            if is_aggregated:
+                notes.append(
+                    f"Short: {run.source} ends before {frames:,.0f} frames, so it is not scored. "
+                    f"--frames={end:.0f} would include it."
+                )
+                continue
+            notes.append(f"Short: {run.source} is scored at its end, after {end:,.0f} frames.")
+        elif is_aggregated and not is_short and not _SHORTFALL * at <= frames <= at / _SHORTFALL:
             notes.append(
                 f"{group.label} has no {kind} near {frames:,.0f} frames. Its nearest is used."
             )
         finals.append(Score(group.label, run, at, run.series[kind][nearest]))
+
+    if 0 < len(finals) < len(group.runs) + len(group.lost):
+        notes.append(
+            f"{group.label} is scored on {len(finals)} of its {len(group.runs) + len(group.lost)} "
+            "runs. If the others failed, that flatters it."
+        )
+    if finals and (end := max(s.run.frames[-1] for s in finals)) > frames / _SHORTFALL:
+        notes.append(f"{group.label} goes on to {end:,.0f} frames, and is scored at {frames:,.0f}.")
     return finals
+
+
+def _on_shared_games(
+    normalised: _Normalised, groups: list[Group], kind: str, notes: list[str]
+) -> tuple[list[str], _Normalised]:
+    """The games that every scored group was meant to play, and the groups that have them all."""
+    planned = [{run.game for run in g.runs + g.lost} for g in groups if g.label in normalised]
+    scored = [set(by_game).intersection(*planned) for by_game in normalised.values()]
+    games = sorted(max(scored, key=lambda own: (len(own), scored.count(own)), default=()))
+    if partial := sorted({game for own in normalised.values() for game in own} - set(games)):
+        notes.append(
+            f"Not every group has a {kind} on {', '.join(partial)}, so no aggregate counts it."
+        )
+    shared = {}
+    for label, own in normalised.items():
+        if lacking := [game for game in games if game not in own]:
+            notes.append(
+                f"Left out: {label} has no score on {', '.join(lacking)}, so no aggregate."
+            )
+        elif games:
+            shared[label] = {game: own[game] for game in games}
+    return games, shared

@@ -17,6 +17,7 @@ class Group:
     label: str
     settings: dict[str, str]  # Those in which runs of its agent differ.
     games: dict[str, list[Run]]
+    lost: list[Run]  # Those with nothing to show.
 
     @property
     def runs(self) -> list[Run]:
@@ -50,9 +51,11 @@ def _split(agent: str, runs: list[Run], notes: list[str]) -> list[Group]:
         Group(
             ", ".join([agent, *(f"{name}={own[own_name]}" for own_name, name in telling.items())]),
             own,
-            _by_game(members, notes),
+            _by_game([run for run in members if run.series], notes),
+            [run for run in members if not run.series],
         )
         for own, members in zip(settings, by_values.values(), strict=True)
+        if any(run.series for run in members)
     ]
 
 
@@ -81,7 +84,7 @@ def _by_game(runs: list[Run], notes: list[str]) -> dict[str, list[Run]]:
     """The same settings and seed make the same run, which would narrow an interval for nothing."""
     games: dict[str, list[Run]] = {}
     first: dict[tuple[str, int], Run] = {}
-    for run in sorted(runs, key=lambda run: (run.game, -len(run.frames))):
+    for run in sorted(runs, key=lambda run: (run.game, run.state == "diverged", -len(run.frames))):
         if run.seed is None or first.setdefault((run.game, run.seed), run) is run:
             games.setdefault(run.game, []).append(run)
         else:

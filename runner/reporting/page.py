@@ -4,6 +4,7 @@ import base64
 import html
 import io
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from runner.reporting.scores import AGGREGATES, Estimate
 
 _DPI = 130
 _NOTES_SHOWN = 12
+_FIGURE_FILE = re.compile(r".+_(by_frames|by_hours|aggregates|profiles|improvement)\.(png|pdf)")
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -44,10 +46,15 @@ _METHOD = (
 )
 
 
-def write(report: Report, page: Path) -> None:
+def write(report: Report, page: Path) -> list[str]:
+    """Writes the page and its files. Returns the names of older figures that lie beside them."""
     for table in (tables.curves, tables.scores, tables.aggregates, tables.profiles):
         storage.write_text(page.with_name(f"{table.__name__}.csv"), tables.as_csv(table(report)))
-    storage.write_text(page, _HEAD + "\n".join(_body(report, page.parent)) + "\n</html>\n")
+    body = "\n".join(_body(report, page.parent))
+    storage.write_text(page, f"{_HEAD}{body}\n</html>\n")
+    drawn = set(map(cli.file_name, re.findall('<img alt="(.*?)"', body)))
+    figures_there = (path for path in page.parent.iterdir() if _FIGURE_FILE.fullmatch(path.name))
+    return sorted(path.name for path in figures_there if path.stem not in drawn)
 
 
 def _body(report: Report, folder: Path) -> Iterator[str]:
@@ -120,7 +127,7 @@ def _element(tag: str, text: object) -> str:
 
 
 def _list(items: Iterable[str]) -> str:
-    return f"<ul>{''.join(_element('li', item) for item in items)}</ul>"
+    return "<ul>" + "\n".join(_element("li", item) for item in items) + "</ul>"
 
 
 def _table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:

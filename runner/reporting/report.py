@@ -11,10 +11,11 @@ import numpy as np
 from replay.disk.storage import PathLike
 from replay.errors import MissingFileError
 from runner.envs.games import RANDOM_AND_HUMAN
+from runner.reporting import baselines as published_runs
 from runner.reporting import comparison, groups, runs, scores
 from runner.reporting.comparison import Comparison
 from runner.reporting.groups import Group
-from runner.reporting.runs import RETURNS, Run
+from runner.reporting.runs import NOT_STARTED, RETURNS, Run
 
 
 class Curve(NamedTuple):
@@ -41,18 +42,24 @@ def load_report(
 ) -> Report:
     """Of the runs, sweeps and Dopamine logs under `paths`, beside published `baselines`.
 
-    Runs are compared after `frames`, or by default as far as every group has come.
+    Runs are compared after `frames`, or by default as far as the longest have come.
     """
     notes: list[str] = []
     found = runs.find([Path(path) for path in paths], notes)
-    published = runs.published([Path(path) for path in baselines])
-    if played := {run.game for run in found} & {run.game for run in published}:
-        published = [run for run in published if run.game in played]
+    played = {run.game for run in found}
+    published = published_runs.find(map(Path, baselines), played, notes)
     if not any(run.series for run in found + published):
-        raise MissingFileError("\n".join(["No run has a return to report yet.", *notes[:5]]))
+        raise MissingFileError(
+            "\n".join(["No run has a return to report yet.", *sorted(notes, key=_urgency)[:10]])
+        )
 
     grouped = groups.group(found + published, notes)
-    notes += [*_missing(grouped), *_mixed_protocols(grouped)]
+    notes += [
+        *_missing(grouped),
+        *_mixed_protocols(grouped),
+        *_mixed_code(grouped),
+        *_copies(grouped),
+    ]
     if unscored := sorted({run.game for run in found + published} - RANDOM_AND_HUMAN.keys()):
         notes.append(f"No human score, so in no aggregate: {', '.join(unscored)}.")
 
@@ -66,7 +73,7 @@ def load_report(
     comparisons = {
         kind: comparison.compare(grouped, kind, frames, notes) for kind in RETURNS if kind in curves
     }
-    return Report(grouped, curves, comparisons, list(dict.fromkeys(notes)))
+    return Report(grouped, curves, comparisons, sorted(dict.fromkeys(notes), key=_urgency))
 
 
 def _curve(seeds: list[Run], name: str) -> Curve:
@@ -90,18 +97,42 @@ def _missing(grouped: list[Group]) -> Iterator[str]:
 
 
 def _mixed_protocols(grouped: list[Group]) -> Iterator[str]:
-    atari = {
-        group.label: run.protocol
-        for group in grouped
-        for run in group.runs
-        if "sticky_actions" in run.protocol
-    }
-    for name in dict.fromkeys(itertools.chain(*atari.values())):
-        labels: dict[str, list[str]] = {}
-        for label, protocol in atari.items():
-            labels.setdefault(str(protocol.get(name, "as in training")), []).append(label)
-        if len(labels) > 1:
-            sides = "; ".join(f"{value} for {' and '.join(same)}" for value, same in labels.items())
-            yield f"Mixed protocols, so scores are not comparable: {name} is {sides}."
+    for game in dict.fromkeys(game for group in grouped for game in group.games):
+        protocols = {g.label: g.games[game][0].protocol for g in grouped if game in g.games}
+        for name in dict.fromkeys(itertools.chain(*protocols.values())):
+            labels: dict[str, list[str]] = {}
+            for label, protocol in protocols.items():
+                if protocol:
+                    labels.setdefault(str(protocol.get(name, "as in training")), []).append(label)
+            if len(labels) > 1:
+                sides = "; ".join(f"{v} for {' and '.join(same)}" for v, same in labels.items())
+                yield f"Mixed protocols, so scores are not comparable: {name} is {sides}."
     if len(grouped) > 1 and (unknown := [g.label for g in grouped if not g.runs[0].protocol]):
         yield f"The protocol is not recorded, and so not checked, for {'; '.join(unknown)}."
+
+
+def _mixed_code(grouped: list[Group]) -> Iterator[str]:
+    for group in grouped:
+        first, *others = group.runs
+        for name, checksum in first.modules.items():
+            if other := next(
+                (r for r in others if r.modules.get(name, checksum) != checksum), None
+            ):
+                yield f"Mixed code in one group: {name} differs in {first.source} and {other.source}."
+
+
+def _copies(grouped: list[Group]) -> Iterator[str]:
+    """Dopamine's logs record no seed, so only their returns can show a run that is there twice."""
+    first: dict[tuple[str, bytes], Run] = {}
+    for run in (run for group in grouped for run in group.runs):
+        if run.seed is None and not run.is_published:
+            key = run.game, np.hstack(list(run.series.values())).tobytes()
+            if first.setdefault(key, run) is not run:
+                yield f"{run.source} has the very returns of {first[key].source}. Both are counted."
+
+
+def _urgency(note: str) -> int:
+    """Runs that went wrong come first, and last the many that a sweep has yet to start."""
+    if note.startswith(("Diverged:", "Failed:", "Left out:", "Mixed")):
+        return 0
+    return 2 if note.endswith(NOT_STARTED) else 1

@@ -1,0 +1,208 @@
+"""A failed, short, diverged or unreadable run is named, and changes no other group's score."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from benchmarks.made_up_runs import write_run
+from runner import report
+from runner.reporting import load_report
+from runner.runs import divergence
+from runner.runs.run_directory import RunDirectory
+from runner.sweeps import manifest
+from tests.helpers import metrics
+from tests.runner.reporting.test_report import TRAINING, Page
+
+RANDOM_AND_HUMAN = {"Pong": (-20.7, 14.6), "Boxing": (0.1, 12.1)}
+TEN = {"Runner.num_iterations": "10"}
+
+
+def write_setting(name, top, iterations=10, settings=TEN, games=RANDOM_AND_HUMAN):
+    """Two seeds a game, whose normalised score rises in a line to `top` in ten iterations."""
+    folders = []
+    for game in games:
+        low, high = RANDOM_AND_HUMAN[game]
+        returns = [low + (high - low) * top * (k + 1) / 10 for k in range(iterations)]
+        for seed in (0, 1):
+            folders.append(Path("runs", name, game, f"seed_{seed}"))
+            write_run(folders[-1], game, seed, returns, {"Mine.name": name} | settings)
+    return folders
+
+
+def edit_metrics(folder, edit):
+    rows = (row | edit(row["iteration"]) for row in metrics(folder))
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def iqms_and_notes(**options):
+    found = load_report(["runs"], **options)
+    aggregates = found.comparisons[TRAINING].aggregates
+    iqms = {label.split("=")[-1]: round(own["IQM"].value, 6) for label, own in aggregates.items()}
+    return iqms, "\n".join(found.notes)
+
+
+def refuse(monkeypatch, function, name):
+    """File modes do not bind root, who may be running the tests."""
+    owner, attribute = function
+    allowed = getattr(owner, attribute)
+
+    def guarded(path, *args, **kwargs):
+        if str(path).endswith(name):
+            raise PermissionError(13, "Permission denied", str(path))
+        return allowed(path, *args, **kwargs)
+
+    monkeypatch.setattr(owner, attribute, guarded)
+
+
+@pytest.mark.parametrize(
+    ("iterations", "settings"), [(1, TEN), (7, TEN), (0, TEN), (2, {"Runner.num_iterations": "2"})]
+)
+def test_short_settings_cut_no_other_even_if_they_are_most(iterations, settings):
+    write_setting("good", 1)
+    dead = [run for name in "ab" for run in write_setting(name, 5, iterations, settings)]
+    iqms, notes = iqms_and_notes()
+    assert list(iqms.values()) == [1]
+    assert all(str(folder) in notes for folder in dead)
+
+
+def test_frames_brings_a_short_setting_back_and_the_longer_are_named():
+    write_setting("good", 1)
+    write_setting("short", 5, 2, {})
+    assert "--frames=2000000" in iqms_and_notes()[1]
+    iqms, notes = iqms_and_notes(frames=2e6)
+    assert iqms == {"good": 0.2, "short": 1}
+    assert "name=good goes on to 10,000,000 frames" in notes
+
+
+def test_dead_seeds_do_not_cut_their_own_group():
+    for folder in write_setting("good", 1)[::2]:
+        lines = (folder / "metrics.jsonl").read_text().splitlines(keepends=True)
+        (folder / "metrics.jsonl").write_text(lines[0])
+    iqms, notes = iqms_and_notes()
+    assert list(iqms.values()) == [1]
+    assert "dqn is scored on 2 of its 4 runs" in notes
+
+
+@pytest.mark.parametrize("fate", ["diverged", "damaged", "not started", "unreadable"])
+def test_a_setting_that_lost_a_game_takes_it_from_no_other(fate, monkeypatch):
+    write_setting("good", 1, games=["Pong"])
+    write_setting("good", 3, games=["Boxing"])
+    lost = write_setting("bad", 1)[2:]
+    manifest.add(Path("runs"), [manifest.PlannedRun(str(f)[5:], [], 10, None) for f in lost])
+    for folder in lost:
+        if fate == "diverged":
+            divergence.record(RunDirectory(folder), agent_steps=1, update=1)
+        elif fate == "damaged":
+            (folder / "run.json").write_text("{")
+        elif fate == "not started":
+            shutil.rmtree(folder)
+        else:
+            refuse(monkeypatch, (os, "scandir"), "bad/Boxing")
+    iqms, notes = iqms_and_notes()
+    assert iqms == {"good": 2}
+    assert "runs/bad/Boxing" in notes
+    assert "name=bad has no score on Boxing" in notes
+
+
+def test_a_run_that_trained_on_after_diverging_is_not_scored_and_its_curve_ends_there():
+    write_setting("good", 1)
+    for folder in write_setting("nan", 1):
+        edit_metrics(folder, lambda k: {"updates": 9 * k + 9, "loss": 1.0 if k < 3 else None})
+    iqms, notes = iqms_and_notes()
+    assert iqms == {"good": 1}
+    assert "runs/nan/Pong/seed_1 diverged" in notes
+    curve = load_report(["runs"]).curves[TRAINING]["Pong"]["dqn, name=nan"]
+    assert curve.iterations.tolist() == [0, 1, 2]
+    assert load_report(["runs/nan"]).comparisons[TRAINING].finals == []
+
+
+def test_a_run_that_stopped_at_its_successful_score_keeps_that_score():
+    write_setting("slow", 0.1)
+    write_setting("fast", 5, 2, TEN | {"Runner.successful_score": "12.0"})
+    iqms, notes = iqms_and_notes()
+    assert iqms == {"slow": 0.1, "fast": 1}
+    assert "runs/fast/Pong/seed_0 stopped at its successful_score" in notes
+
+
+def test_the_console_and_the_page_name_every_bad_run(monkeypatch, capsys):
+    monkeypatch.setattr("runner.reporting.page._image", lambda *_: "")
+    write_setting("good", 1)
+    failed = [run for name in "abc" for run in write_setting(name, 1, 1)]
+    failed.append(Path("runs/d/Pong/seed_0"))
+    planned = [f"{name}/Pong/seed_{seed}" for name in "Ad" for seed in range(20)]
+    manifest.add(Path("runs"), [manifest.PlannedRun(name, [], 10, None) for name in planned])
+    for folder in failed:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "error.txt").write_text("MemoryError\n")
+    closed, bare, *_ = write_setting("e", 1)
+    refuse(monkeypatch, (Path, "open"), f"{closed}/metrics.jsonl")
+    (bare / "run.json").unlink()
+    Path("runs/unmounted").symlink_to("nowhere")
+
+    assert report.main(["runs"]) == 0
+    for text in (capsys.readouterr().err, Page().text):
+        for folder in failed:
+            assert any(f"Failed: {folder}" in n and "MemoryError" in n for n in text.split("\n"))
+        for name in (f"{closed}/metrics.jsonl", f"{bare}/run.json", "runs/unmounted"):
+            assert name in text
+
+
+def write_analysis(folder, coherences, source=None, returns=None, **flags):
+    analysis = folder / "coherence/batch_size_64"
+    analysis.mkdir(parents=True)
+    returns = returns or [row["train_average_return"] for row in metrics(folder)]
+    lines = [["iteration", "train_average_return", "coherence", *flags]]
+    lines += [[k, returns[k], value, *flags.values()] for k, value in enumerate(coherences)]
+    (analysis / "diagnostics.csv").write_text("\n".join(",".join(map(str, n)) for n in lines))
+    (analysis / "settings.json").write_text(
+        json.dumps({"format_version": 1, "source": source or {}})
+    )
+
+
+def test_flagged_stale_and_random_analyses_are_named_or_kept_apart():
+    pinned, noise, stale, collapsed = write_setting("good", 1)
+    write_analysis(pinned, [4, 4], one_state_dominates=1)
+    write_analysis(noise, [2, 2], {"debug_mode": True})
+    write_analysis(stale, [9, 9], returns=[77, 77])
+    write_analysis(collapsed, [64, 64], collapsed=1)
+    found = load_report(["runs"])
+    assert {
+        (name, game): by_group["dqn"].mean.value.tolist()
+        for name, by_game in found.curves.items()
+        for game, by_group in by_game.items()
+        if name != TRAINING
+    } == {
+        ("coherence on 64 states", "Pong"): [4, 4],
+        ("coherence on 64 random states", "Pong"): [2, 2],
+    }
+    for folder, words in [
+        (pinned, "one_state_dominates at 2 of 2"),
+        (stale, "of an earlier run"),
+        (collapsed, "collapsed at 2 of 2"),
+    ]:
+        assert any(str(folder) in note and words in note for note in found.notes)
+
+
+def test_other_episode_caps_and_edited_code_are_named_for_any_environment():
+    for seed, (agent, cap) in enumerate([("dqn", 200), ("dqn", 200), ("ppo", 500)]):
+        folder = Path("runs", str(seed))
+        write_run(folder, "CartPole-v1", seed, [cap], {"create_agent.agent_name": repr(agent)})
+        description = json.loads((folder / "run.json").read_text())
+        description["protocol"] = {"game": "CartPole-v1", "max_steps_per_episode": cap}
+        (folder / "run.json").write_text(json.dumps(description))
+        (folder / "modules").mkdir()
+        (folder / "modules/mine.py").write_text(f"WEIGHT = {seed}")
+    notes = iqms_and_notes()[1]
+    assert "max_steps_per_episode is 200 for dqn; 500 for ppo" in notes
+    assert "one group: modules/mine.py differs in runs/0 and runs/1" in notes
+
+
+def test_figures_left_by_an_earlier_report_are_named(capsys):
+    write_run(Path("runs"), "CartPole-v1", 0, [1])
+    Path("report").mkdir()
+    Path("report/evaluation_return_aggregates.pdf").touch()
+    assert report.main(["runs"]) == 0
+    assert "earlier report: evaluation_return_aggregates.pdf." in capsys.readouterr().err
