@@ -118,7 +118,7 @@ def _mixed_code(grouped: list[Group]) -> Iterator[str]:
             if other := next(
                 (r for r in others if r.modules.get(name, checksum) != checksum), None
             ):
-                yield f"Mixed code in one group: {name} differs in {first.source} and {other.source}."
+                yield f"Mixed code in a group: {name} differs in {first.source} and {other.source}."
 
 
 def _copies(grouped: list[Group]) -> Iterator[str]:

@@ -197,7 +197,7 @@ def test_other_episode_caps_and_edited_code_are_named_for_any_environment():
         (folder / "modules/mine.py").write_text(f"WEIGHT = {seed}")
     notes = iqms_and_notes()[1]
     assert "max_steps_per_episode is 200 for dqn; 500 for ppo" in notes
-    assert "one group: modules/mine.py differs in runs/0 and runs/1" in notes
+    assert "a group: modules/mine.py differs in runs/0 and runs/1" in notes
 
 
 def test_figures_left_by_an_earlier_report_are_named(capsys):
