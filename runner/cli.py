@@ -11,6 +11,7 @@ from pathlib import Path
 from absl import flags
 
 from replay.errors import SettingError, UserError, suggestion
+from runner import startup
 from runner.output import console
 
 COMMANDS = ("train", "evaluate", "coherence", "sweep", "report", "export")
@@ -67,6 +68,7 @@ def path(text: str) -> Path:
     return Path(unquote(text)).expanduser()
 
 
+@console.surviving_closed_streams()
 def run(
     usage: str | None,
     values: flags.FlagValues,
@@ -84,6 +86,7 @@ def run(
         print(_help(usage or "", values))
         return 0
     try:
+        startup.imports_are_done()
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: console.warn(str(message))
             command(values, *map(path, _parse(values, arguments, takes_paths)))
@@ -91,7 +94,7 @@ def run(
         console.say(f"Error: {error.message}")
         return 1
     except KeyboardInterrupt:
-        return 130
+        return startup.INTERRUPTED
     return 0
 
 
@@ -102,7 +105,8 @@ def _parse(values: flags.FlagValues, arguments: Sequence[str], takes_paths: bool
         hint = suggestion(f"--{error.flagname}", (f"--{name}" for name in values))
         raise SettingError(f"There is no flag --{error.flagname}.{hint} See --help.") from None
     except flags.Error as error:
-        raise SettingError(f"{error}. See --help.") from None
+        cause = re.sub(r"invalid literal for int.*", "it must be a whole number", str(error))
+        raise SettingError(f"{cause}. See --help.") from None
     if leftovers and not takes_paths:
         raise SettingError(
             f"{leftovers[0]!r} belongs to no flag. Write --flag=value, once for each value, "

@@ -101,6 +101,7 @@ class Runner(Plan):
         )
         self._directory.require_same_run(self._config)
 
+    @console.surviving_closed_streams()
     def run_experiment(self) -> None:
         """Trains to the last iteration, from the last save if there is one.
 
@@ -119,20 +120,21 @@ class Runner(Plan):
                     self.agent = self._create_agent()
                     self._experience = self._open_experience()
             hold.watch(directory.run_json.name)  # `rm -r run/*` leaves the folder and its lock.
+            # Saves hold the plural for any count, and a resume compares that text.
+            device = description["device"].replace(" 1 cores", " 1 core")
             console.say(
                 f"{type(self.agent).__name__} on {self._envs.name}, seed {self.seed}, "
-                f"on {description['device']}, in {directory.root}"
+                f"on {device}, in {directory.root}"
             )
             user_code.keep_copies(directory, self._config.imports)
             with contextlib.closing(Trainer(self, directory, self._parts())) as trainer:
                 trainer.resume_or_start()
                 directory.describe(directory.description(), self._config)
                 trainer.run(signals)
-        outcome = f"All {len(trainer.history)} iterations are done"
+        iterations = console.counted(len(trainer.history), "iteration")
+        outcome = f"All {iterations} are done" if len(trainer.history) != 1 else "It is done"
         if trainer.history.has_reached(self.successful_score):
-            outcome = (
-                f"It scored {self.successful_score:g} within {len(trainer.history)} iteration(s)"
-            )
+            outcome = f"It scored {self.successful_score:g} within {iterations}"
         console.say(f"{outcome}. Results are in {directory.root}")
 
     def without_effect(self) -> list[str]:

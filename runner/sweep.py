@@ -36,8 +36,8 @@ def _flags() -> flags.FlagValues:
     values.text("slurm_partition", "Default: the cluster's.")
     values.text("slurm_time", "For each job, as sbatch takes it.", default="24:00:00")
     values.count("slurm_cpus", "For each job.", default=4)
-    values.count("slurm_mem", "For each job, in GB.", default=8)
-    values.count("slurm_gpus", "For each job.", default=0, least=0)
+    values.text("slurm_mem", "For each job, such as 32G or 500M. A bare number is GB.", default="8")
+    values.text("slurm_gpus", "For each job, such as 1 or a100:1.", default="0")
     values.texts("slurm_option", "Another sbatch option, such as account=lab.")
     return values
 
@@ -70,9 +70,10 @@ def _sweep(options: flags.FlagValues) -> None:
     ]
     statuses = _statuses(root, runs)
     # Here, a run that is going is waited for, so that the command ends when the sweep has.
-    settled = ("done", "queued", "running") if resources else ("done", "queued")
-    due = [run for run in runs if statuses[run.folder].state not in settled]
-    console.say(f"{len(due):,} of {len(runs):,} runs are to be started, in {root}")
+    # One that diverged would do so again, since a run is a function of its settings.
+    left_alone = ("done", "diverged", "queued", *["running"] * bool(resources))
+    due = [run for run in runs if statuses[run.folder].state not in left_alone]
+    console.say(f"{len(due):,} of {console.counted(len(runs), 'run')} to be started, in {root}")
     if options.dry_run:
         if resources:
             print(slurm.batch_script(root, len(due), resources))
@@ -89,12 +90,17 @@ def _sweep(options: flags.FlagValues) -> None:
         if executor:
             for array in slurm.submit(executor, root, due):
                 manifest.add(root, array)
-                console.say(f"Submitted {len(array):,} jobs, from {array[0].slurm_job} on.")
+                jobs = console.counted(len(array), "job")
+                console.say(f"Submitted {jobs}, from {array[0].slurm_job} on.")
             return
         local.run(root, due, options.jobs or 1)
     status.show(statuses := _statuses(root, runs))
     if left := sum(each.state not in ("done", "queued") for each in statuses.values()):
-        raise UserError(f"{left} run(s) did not finish. Each has a train.log in its directory.")
+        diverged = sum(each.state == "diverged" for each in statuses.values())
+        raise UserError(
+            f"{console.counted(left, 'run')} did not finish. Each has a train.log in its directory."
+            + f" {diverged:,} diverged, and will not be started again." * bool(diverged)
+        )
 
 
 def _statuses(root: Path, runs: list[PlannedRun]) -> dict[str, status.Status]:
@@ -110,8 +116,8 @@ def _slurm_resources(options: flags.FlagValues) -> slurm.Resources | None:
     return slurm.Resources(
         minutes=slurm.minutes(cli.unquote(options.slurm_time)),
         cpus=options.slurm_cpus,
-        memory_gb=options.slurm_mem,
-        gpus=options.slurm_gpus,
+        memory=slurm.memory(cli.unquote(options.slurm_mem)),
+        gpus=slurm.gpus(cli.unquote(options.slurm_gpus)),
         at_once=options.jobs,
         partition=options.slurm_partition,
         options=options.slurm_option,

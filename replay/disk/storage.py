@@ -92,9 +92,27 @@ def numbered_files(directory: Path, template: str) -> dict[int, Path]:
     """Finds the files named like `template`, where `{}` is a number, in numerical order."""
     before, after = template.split("{}")
     pattern = re.compile(f"{re.escape(before)}([0-9]+){re.escape(after)}")
-    paths = directory.iterdir() if directory.is_dir() else ()
+    with explaining_read_errors(directory):
+        paths = list(directory.iterdir()) if directory.is_dir() else []
     matches = ((pattern.fullmatch(path.name), path) for path in paths)
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+@contextlib.contextmanager
+def explaining_read_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise MissingFileError(f"{path} is missing.") from None
+    except PermissionError:
+        raise UserError(f"You have no permission to read {path}.") from None
+    except OSError as error:
+        raise DamagedFileError(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def read_bytes(path: Path) -> bytes:
+    with explaining_read_errors(path):
+        return path.read_bytes()
 
 
 def require_known_format(path: Path, version: int) -> None:
@@ -112,8 +130,9 @@ def save_json(path: Path, tree: Tree) -> None:
 @contextlib.contextmanager
 def loaded_json(path: Path, advice: str = "") -> Iterator[Tree]:
     """Yields what `save_json` wrote. A missing or ill-typed entry in the block counts as damage."""
+    text = read_bytes(path)
     try:
-        tree = json.loads(path.read_bytes())
+        tree = json.loads(text)
         require_known_format(path, tree["format_version"])
         yield tree
     except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -161,16 +180,14 @@ def read_header(path: Path) -> Tree:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Tree]]:
-    try:
-        # safetensors reports any failure to open as a missing file.
-        with path.open("rb"), safetensors.safe_open(path, "numpy") as file:
-            yield file, json.loads(file.metadata()[_HEADER_KEY])
-    except FileNotFoundError:
-        raise MissingFileError(f"{path} is missing.") from None
-    except PermissionError:
-        raise UserError(f"You have no permission to read {path}.") from None
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DamagedFileError(f"{path} is damaged: {error}.") from None
+    damage = (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError)
+    # safetensors reports any failure to open as a missing file.
+    with explaining_read_errors(path), path.open("rb"):
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                yield file, json.loads(file.metadata()[_HEADER_KEY])
+        except damage as error:
+            raise DamagedFileError(f"{path} is damaged: {error}.") from None
 
 
 def _take_arrays(tree: Mapping[str, Any], prefix: str, arrays: dict[str, np.ndarray]) -> Tree:

@@ -2,9 +2,13 @@
 
 import contextlib
 import datetime
+import errno
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO, cast
 
 import rich.console
 import rich.progress
@@ -15,10 +19,53 @@ _SECONDS_BETWEEN_BARS = 0.25
 _said: list[set[str]] = []
 
 
+class _SurvivingStream:
+    """A text stream that discards its output once its pipe or terminal has gone."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._call(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._call(self._stream.flush)
+
+    def _call(self, method: Callable[..., object], *arguments: str) -> None:
+        try:
+            method(*arguments)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO, errno.ECONNRESET):
+                raise
+            with Path(os.devnull).open("w") as nowhere:  # Python flushes once more at exit.
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+def _surviving(stream: TextIO | None) -> TextIO | None:
+    return stream and cast(TextIO, _SurvivingStream(stream))
+
+
+@contextlib.contextmanager
+def surviving_closed_streams() -> Iterator[None]:
+    """Inside, `| head` or a hang-up stops no work, whether we print or the user's code does."""
+    with (
+        contextlib.redirect_stdout(_surviving(sys.stdout)),
+        contextlib.redirect_stderr(_surviving(sys.stderr)),
+    ):
+        try:
+            yield
+        finally:
+            print(end="", flush=True)
+
+
 def say(message: str) -> None:
     """Status goes to stderr, which leaves stdout to results."""
     if not any(message in said for said in _said):
-        print(message, file=sys.stderr, flush=True)
+        print(message, file=_surviving(sys.stderr), flush=True)
     for said in _said:
         said.add(message)
 
@@ -35,6 +82,11 @@ def once_each() -> Iterator[None]:
 
 def warn(message: str) -> None:
     say(f"Warning: {message}")
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 run" or "1,200 runs"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:

@@ -85,7 +85,8 @@ def _line(row: Tree) -> str:
 
 def read(path: Path) -> list[Tree]:
     """The rows of a metrics.jsonl, less a last line that is still being written."""
-    *lines, _ = path.read_bytes().split(b"\n") if path.exists() else [b""]
+    with storage.explaining_read_errors(path):
+        *lines, _ = path.read_bytes().split(b"\n") if path.exists() else [b""]
     try:
         rows = [json.loads(line) for line in lines]
         for iteration, row in enumerate(rows):

@@ -23,6 +23,10 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
             advice = "What was saved before is whole. Make room, and run the same command to go on."
         elif error.errno in _NOT_WRITABLE and _is_within(error.filename, path):
             advice = "Choose a place that you can write to."
+            if (failed := Path(error.filename)).is_relative_to(
+                path
+            ) and error.errno == errno.EISDIR:
+                path, advice = failed, "Move it out of the way, and run the same command."
         else:
             raise
         raise UserError(f"Cannot write to {path}: {error.strerror}. {advice}") from None

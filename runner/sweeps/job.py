@@ -16,7 +16,7 @@ from runner.sweeps.manifest import PlannedRun
 
 LOG_FILE, ERROR_FILE = "train.log", "error.txt"
 
-_STOPS = [getattr(signal, f"SIG{name}", 0) for name in ("TERM", "INT", "USR1", "USR2")]
+_STOPS = [getattr(signal, f"SIG{name}", 0) for name in ("TERM", "INT", "USR1", "USR2", "HUP")]
 _LOG_TAIL_BYTES = 4_000
 
 

@@ -1,6 +1,7 @@
 """Runs a sweep as Slurm job arrays, through submitit."""
 
 import dataclasses
+import math
 import re
 import shlex
 import shutil
@@ -27,8 +28,8 @@ _SECONDS_FOR_SLURM_TO_ACT = 900
 class Resources:
     minutes: int
     cpus: int
-    memory_gb: int
-    gpus: int
+    memory: str
+    gpus: str | None
     at_once: int | None
     partition: str | None
     options: Sequence[str] = ()  # Each "name=value" or "name", as sbatch takes them.
@@ -54,8 +55,8 @@ class Resources:
             "partition": self.partition,
             "time": self.minutes,
             "cpus_per_task": self.cpus,
-            "mem": None if more.keys() & {"mem_per_cpu", "mem_per_gpu"} else f"{self.memory_gb}G",
-            "gpus_per_node": self.gpus or None,
+            "mem": None if more.keys() & {"mem_per_cpu", "mem_per_gpu"} else self.memory,
+            "gpus_per_node": self.gpus,
             "ntasks_per_node": 1,
             "array_parallelism": self.at_once or _ARRAY_SIZE,
             "signal_delay_s": _WARNING_SECONDS,
@@ -74,6 +75,24 @@ def minutes(text: str) -> int:
     units = (3600, 60, 1) if parts[1] or len(numbers) == 3 else (60, 1)
     seconds = sum(number * unit for number, unit in zip(numbers, units, strict=False))
     return int(parts[1] or 0) * 24 * 60 + -(-seconds // 60)
+
+
+def memory(text: str) -> str:
+    """A size as sbatch takes it, from such as 32, 32G, 32gb or 1.5T."""
+    parts = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(?:I?B)?)?", text.strip().upper(), re.A)
+    if not parts or not (size := float(parts[1])):
+        raise SettingError(f"--slurm_mem is {text!r}, and must be like 32, 32G or 500M.")
+    unit = parts[2] or "G"
+    if not size.is_integer():  # sbatch takes no fraction.
+        size, unit = size * 1024 ** ("KMGT".index(unit) - 1), "M"
+    return f"{math.ceil(size)}{unit}"
+
+
+def gpus(text: str) -> str | None:
+    """A count, or a type and a count, as sbatch takes them. None for no GPU."""
+    if not (parts := re.fullmatch(r"(?:[\w.-]+:)?(\d{1,9})", text.strip(), re.ASCII)):
+        raise SettingError(f"--slurm_gpus is {text!r}, and must be like 1 or a100:1.")
+    return parts[0] if int(parts[1]) else None
 
 
 class Requeueing:

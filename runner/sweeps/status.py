@@ -10,14 +10,16 @@ import rich.console
 import rich.table
 import rich.text
 
+from replay.disk import storage
 from replay.errors import UserError
 from runner.output import metrics
+from runner.runs import divergence
 from runner.runs.run_directory import RunDirectory
 from runner.runs.writing import is_in_use
 from runner.sweeps.job import ERROR_FILE
 from runner.sweeps.manifest import PlannedRun
 
-State = Literal["done", "running", "queued", "failed", "stopped", "not started"]
+State = Literal["done", "running", "queued", "diverged", "failed", "stopped", "not started"]
 
 
 class Status(NamedTuple):
@@ -32,17 +34,24 @@ class Status(NamedTuple):
 
 def of(root: Path, run: PlannedRun, job_state: str | None = None) -> Status:
     directory = RunDirectory(root / run.folder)
-    error_file = directory.root / ERROR_FILE
-    error = error_file.read_text("utf-8", "replace").strip() if error_file.exists() else ""
+    error_file, error, rows, has_begun, diverged = directory.root / ERROR_FILE, "", [], False, None
     try:
+        with storage.explaining_read_errors(error_file):
+            has_begun = directory.run_json.exists()
+            error = error_file.read_text("utf-8", "replace").strip() if error_file.exists() else ""
+        diverged = divergence.describe(directory)
         rows = metrics.read(directory.metrics)
-    except UserError as damage:  # A resume writes the file again.
-        rows, error = [], error or damage.message
+    except UserError as damage:  # A resume writes the metrics again.
+        error = error or damage.message
     scores = [score for row in rows if (score := metrics.score(row)) is not None]
     target = run.successful_score
 
-    state: State = "stopped" if directory.run_json.exists() else "not started"
-    if len(rows) >= run.num_iterations or (target is not None and scores and max(scores) >= target):
+    state: State = "stopped" if has_begun else "not started"
+    if diverged:
+        state, error, scores = "diverged", diverged, []
+    elif len(rows) >= run.num_iterations or (
+        target is not None and scores and max(scores) >= target
+    ):
         state = "done"
     elif is_in_use(directory.root):
         state = "running"

@@ -73,10 +73,11 @@ class RunStatus:
 
 def summary(row: Tree) -> str:
     """One line for a finished iteration."""
-    parts = [f"{row['agent_steps']:,} steps"]
+    parts = [console.counted(row["agent_steps"], "step")]
     for name in ("train", "eval"):
         if (rate := row[f"{name}_steps_per_second"]) is not None:
             count, mean = len(row[f"{name}_episode_returns"]), row[f"{name}_average_return"]
-            score = f"return {mean:.1f} over {count} episode(s)" if count else "no episode ended"
+            episodes = console.counted(count, "episode")
+            score = f"return {mean:.1f} over {episodes}" if count else "no episode ended"
             parts.append(f"{name}: {score}, {rate:,.0f} steps/s")
     return f"Iteration {row['iteration']}: {'; '.join(parts)}"

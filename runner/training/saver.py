@@ -97,8 +97,8 @@ def _require_same_dataset(then: Tree | None, now: Tree | None, path: str | None)
             f"This run was trained {was} --replay_dir, or choose another --base_dir."
         )
     changed = sorted({number for number, _ in then.items() ^ now.items()}, key=int)
+    which = f"shards {', '.join(changed[:10])} are" if changed[1:] else f"shard {changed[0]} is"
     raise SettingError(
-        f"The dataset in {path} has changed since the run started: shard(s) "
-        f"{', '.join(changed[:10])} are new, gone or different. Restore it, or choose another "
-        "--base_dir."
+        f"The dataset in {path} has changed since the run started: {which} new, gone or "
+        "different. Restore it, or choose another --base_dir."
     )

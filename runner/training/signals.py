@@ -1,4 +1,4 @@
-"""Turns the signals that ask a run to stop into a flag, which the runner reads between rounds."""
+"""Turns the signals that ask a run to stop into a flag, which the runner reads between steps."""
 
 import signal
 import threading
@@ -13,7 +13,8 @@ def _named(*names: str) -> list[signal.Signals]:
 class StopSignals:
     """Until `defer` is called there is nothing to save, and a signal stops the process at once.
 
-    A handler for SIGUSR2 is left in place, since submitit requeues a job from its own.
+    SIGUSR2 and SIGHUP are taken only if unclaimed: submitit requeues a job from its handler for
+    the first, and `nohup` ignores the second.
     """
 
     def __init__(self) -> None:
@@ -23,7 +24,9 @@ class StopSignals:
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():  # No other may set handlers.
-            unclaimed = [n for n in _named("SIGUSR2") if signal.getsignal(n) == signal.SIG_DFL]
+            unclaimed = [
+                n for n in _named("SIGUSR2", "SIGHUP") if signal.getsignal(n) == signal.SIG_DFL
+            ]
             for number in _named("SIGTERM", "SIGUSR1", "SIGINT") + unclaimed:
                 self._previous[number] = signal.signal(number, self._handle)
         return self

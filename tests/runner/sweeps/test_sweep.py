@@ -13,6 +13,8 @@ import submitit
 
 from runner import sweep, train
 from runner.envs.game_names import find_game
+from runner.runs import divergence
+from runner.runs.run_directory import RunDirectory
 from runner.runs.writing import is_in_use
 from runner.sweeps import grid, manifest, planning, slurm
 from tests.helpers import (
@@ -109,6 +111,10 @@ def test_one_failure_stops_no_other_and_its_error_is_shown(capsys):
         (["--slurm", "--dry_run", "--slurm_time=soon"], "must be like 90"),
         (["--slurm", "--dry_run", "--slurm_partition=a\nrm x"], "cannot go in a batch script"),
         (["--slurm", "--dry_run", "--base_dir=100%j"], "as a pattern"),
+        (["--slurm", "--dry_run", "--slurm_mem=lots"], "must be like 32, 32G"),
+        (["--slurm", "--dry_run", "--slurm_mem=0"], "must be like 32, 32G"),
+        (["--slurm", "--dry_run", "--slurm_gpus=a100"], "must be like 1 or a100:1"),
+        (["--slurm", "--dry_run", "--slurm_cpus=4c"], "it must be a whole number"),
         (["--status"], "holds no sweep"),
     ],
 )
@@ -126,6 +132,35 @@ def test_games_seeds_and_times_as_people_write_them():
     assert grid.seeds("0-2, 7,1") == [0, 1, 2, 7]
     times = ["90", "90:30", "12:00:00", "2-00", "1-01:30", "0-00:05:00"]
     assert list(map(slurm.minutes, times)) == [90, 91, 720, 2880, 1530, 5]
+
+
+def test_memory_and_gpus_as_people_write_them(capsys):
+    sizes = ["32", "32G", "32gb", "32 GiB", "500M", "1.5G", "1T"]
+    assert list(map(slurm.memory, sizes)) == ["32G"] * 4 + ["500M", "1536M", "1T"]
+    flags = ["--slurm", "--dry_run", "--slurm_mem=32G", "--slurm_gpus=a100:2"]
+    assert sweep.main([*cartpole_flags("sweep"), *flags]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert {"#SBATCH --mem=32G", "#SBATCH --gpus-per-node=a100:2"} <= set(lines)
+
+
+def test_a_run_that_diverged_is_shown_so_and_not_started_again(monkeypatch, capsys):
+    monkeypatch.setattr(psutil, "Popen", lambda *_, **__: pytest.fail("It was started."))
+    run = RunDirectory(train_cartpole("sweep/CartPole-v1/seed_0", "Runner.num_iterations = 1"))
+    divergence.record(run, agent_steps=120, update=21)
+    assert sweep.main(cartpole_flags("sweep")) == 1
+    errors = capsys.readouterr().err
+    assert "0 of 1 run to be started" in errors
+    assert "1 diverged, and will not be started again." in errors
+    shown = states(capsys)
+    assert "diverged at update 21" in shown
+    assert shown.endswith("\n1 diverged\n")
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "error.txt"])
+def test_the_status_names_a_file_that_cannot_be_read(name, capsys):
+    manifest.add(Path("sweep"), [manifest.PlannedRun("run", [], 3, None)])
+    Path("sweep/run", name).mkdir(parents=True)
+    assert f"sweep/run/{name} cannot be read" in states(capsys)
 
 
 def test_values_that_look_alike_get_folders_of_their_own():

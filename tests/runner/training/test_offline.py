@@ -125,7 +125,7 @@ def test_a_dataset_that_has_changed_is_refused(data, capsys):
     with gzip.open(rewards, "wb") as file:
         np.save(file, 2 * values)
     assert offline("run") == 1
-    assert "has changed since the run started: shard(s) 2 are" in capsys.readouterr().err
+    assert "has changed since the run started: shard 2 is" in capsys.readouterr().err
     assert train.main(cartpole_flags("run")) == 1
     assert "trained offline" in capsys.readouterr().err
     assert len(metrics("run")) == 1

@@ -71,7 +71,7 @@ def test_a_run_stopped_again_and_again_equals_an_unbroken_one(agent, num_envs):
     assert_same_outcome("run", unbroken)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
 def test_each_signal_saves_and_says_how_to_go_on(number, capsys):
     load_gin_configs("dqn_cartpole.gin", TINY_CARTPOLE + SIGNALLING)
     runner, handler = create_runner("run"), signal.getsignal(number)
@@ -85,6 +85,35 @@ def test_each_signal_saves_and_says_how_to_go_on(number, capsys):
     assert signal.getsignal(number) is handler
     runner.run_experiment()
     assert "Resuming in iteration 0, at step 37." in capsys.readouterr().err
+
+
+def test_under_nohup_a_hang_up_is_ignored():
+    load_gin_configs("dqn_cartpole.gin", TINY_CARTPOLE + SIGNALLING)
+    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert stop_after(create_runner("run"), 37, signal.SIGHUP) is None
+    finally:
+        signal.signal(signal.SIGHUP, handler)
+
+
+def test_a_resume_writes_spoilt_metrics_again_or_names_them(two_iterations, reference, capsys):
+    path = two_iterations / "metrics.jsonl"
+    path.unlink()
+    path.mkdir()
+    assert train.main(cartpole_flags("run")) == 1
+    assert "Cannot write to run/metrics.jsonl: Is a directory." in capsys.readouterr().err
+    path.rmdir()
+    path.write_bytes(b"\xff\x00 no JSON\n")
+    path.chmod(0)
+    assert_same_outcome(train_cartpole("run"), reference)
+
+
+@pytest.mark.parametrize("name", ["run.json", "checkpoints/state.2.safetensors"])
+def test_a_file_that_cannot_be_read_is_named(two_iterations, name, capsys):
+    (two_iterations / name).unlink()
+    (two_iterations / name).mkdir()
+    assert train.main(cartpole_flags("run")) == 1
+    assert f"run/{name} cannot be read: Is a directory." in capsys.readouterr().err
 
 
 def test_timed_saves_happen_within_an_iteration_and_change_nothing(reference):
