@@ -178,7 +178,7 @@ def test_every_command_refuses_a_name_that_states_another_protocol(capsys):
     assert coherence.main(["--checkpoint_dir=run", f"--game={name}"]) == 1
     assert capsys.readouterr().err.count(f"{name} means sticky_actions = False") == 4
     assert sweep.main([*flags, "--games=pong,ALE/Pong-v5", "--dry_run"]) == 0
-    assert " of 1 runs" in capsys.readouterr().err
+    assert " of 1 run to be" in capsys.readouterr().err
 
 
 class Given(gymnasium.Env):

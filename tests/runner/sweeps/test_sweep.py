@@ -128,7 +128,8 @@ def test_games_seeds_and_times_as_people_write_them():
     assert [len(grid.games(name)) for name in ("atari57", "Atari100k", "atari5")] == [57, 26, 5]
     assert all(find_game(game) == game for game in grid.GAME_SETS["atari57"])
     assert set(grid.games("atari100k,atari5")) < set(grid.games("atari57"))
-    assert grid.games("pong, ALE/Pong-v5,ms_pacman,") == ["Pong", "MsPacman"]
+    assert grid.games("pong, Pong,ms_pacman,") == ["Pong", "MsPacman"]
+    assert grid.games("ALE/Pong-v5") == ["ALE/Pong-v5"]  # Planning checks its protocol.
     assert grid.seeds("0-2, 7,1") == [0, 1, 2, 7]
     times = ["90", "90:30", "12:00:00", "2-00", "1-01:30", "0-00:05:00"]
     assert list(map(slurm.minutes, times)) == [90, 91, 720, 2880, 1530, 5]
