@@ -92,6 +92,8 @@ def test_a_rollout_and_an_interventions_memory_of_format_1_are_resumed(capsys):
     """It was stopped in mid-rollout, after two of its resets."""
     shutil.copytree(HERE / "stored_runs" / "format_1_ppo", "run")
     assert train.main(["--gin_files=run/config.gin"]) == 0
-    assert "Resuming in iteration 1, at step 90." in capsys.readouterr().err
+    errors = capsys.readouterr().err
+    assert "Resuming in iteration 1, at step 90." in errors
+    assert "Resets.keep_count = True" in errors
     assert [(row["updates"], row["resets_count"]) for row in metrics("run")] == [(2, 1), (4, 3)]
     assert evaluate.main(["--checkpoint_dir=run", "--episodes=1"]) == 0

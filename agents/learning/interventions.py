@@ -67,11 +67,14 @@ class ReDo:
 class Resets:
     """Starts the last layers afresh (Nikishin et al. 2022), and moves the others `perturb` of the
     way to fresh weights (Ash and Adams 2020). Layers side by side count as one.
+
+    Their optimizer state starts afresh too. All of an Adam does, if its layers share one count.
     """
 
     period: PositiveCount = 5_000_000
     num_layers: Count = 2  # Counted back from the head.
     perturb: Fraction = 0.2
+    keep_count: bool = False  # Adam's, which makes the next steps 3 to 6.5 times too large.
 
     def __call__(self, state: LearnerState, occasion: Occasion) -> LearnerState:
         hidden = occasion.forward(state.params, occasion.sample(1).states).activations
@@ -98,7 +101,26 @@ class Resets:
         params = by_layer(moved, state.params, occasion.fresh_params())
         occasion.memory["count"] = occasion.memory.get("count", 0) + 1
         changed = by_layer(lambda is_reset, _: is_reset, params)
-        return without_moments(state._replace(params=params), changed)
+        state = without_moments(state._replace(params=params), changed)
+        return _restarted(state) if reset and not self.keep_count else state
+
+
+def _restarted(state: LearnerState) -> LearnerState:
+    """Restarts each Adam with a single count, which cannot correct old and new moments both.
+
+    A schedule has a count of its own, which goes on.
+    """
+
+    def shares_count(node: Any) -> bool:
+        is_adam = {"count", "nu"} <= set(getattr(node, "_fields", ()))
+        return is_adam and hasattr(node.count, "shape")
+
+    def restart(node: Any) -> Any:
+        return jax.tree.map(np.zeros_like, node) if shares_count(node) else node
+
+    return state._replace(
+        optimizer_state=jax.tree.map(restart, state.optimizer_state, is_leaf=shares_count)
+    )
 
 
 def without_moments(state: LearnerState, changed: Tree) -> LearnerState:
@@ -108,10 +130,11 @@ def without_moments(state: LearnerState, changed: Tree) -> LearnerState:
     def is_moment(node: Any) -> bool:
         return jax.tree.structure(node) == layout
 
+    def clear(mask: np.ndarray, moment: np.ndarray) -> np.ndarray:
+        return np.where(mask if moment.ndim else np.all(mask), 0, moment)  # A layer's count is 0-d.
+
     def cleared(node: Any) -> Any:
-        if not is_moment(node):
-            return node
-        return jax.tree.map(lambda mask, moment: np.where(mask, 0, moment), changed, node)
+        return jax.tree.map(clear, changed, node) if is_moment(node) else node
 
     return state._replace(
         optimizer_state=jax.tree.map(cleared, state.optimizer_state, is_leaf=is_moment)

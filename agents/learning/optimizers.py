@@ -4,6 +4,7 @@ import warnings
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from agents.config.settings import Count, Decay, NonNegative, Positive, PositiveCount, configurable
@@ -24,11 +25,14 @@ def create_optimizer(
     weight_decay: NonNegative = 0.0,
     anneal_start: Count = 0,
     anneal_end: PositiveCount | None = None,
+    count_per: Literal["optimizer", "layer", "weight"] = "optimizer",  # Adam's count of steps.
 ) -> optax.GradientTransformation:
     """For RMSProp `beta2` is the decay, and `eps` is inside the root.
 
     With `anneal_end`, the rate falls linearly to 0 between those two counts of updates.
     `weight_decay` is decoupled, as in AdamW, and spares biases.
+    With `count_per` 'layer' or 'weight', Adam's bias correction starts again for just those that
+    an intervention clears.
     """
     if (centered or initial_mean_square) and name != "rmsprop":
         setting = "centered" if centered else "initial_mean_square"
@@ -40,10 +44,9 @@ def create_optimizer(
             f"create_optimizer.beta1 has no effect: {name} has no momentum.", stacklevel=2
         )
     steps = [optax.clip_by_global_norm(max_gradient_norm)] if max_gradient_norm else []
-    if name == "adam":
-        steps.append(optax.scale_by_adam(beta1, beta2, eps))
-    elif name == "radam":
-        steps.append(optax.scale_by_radam(beta1, beta2, eps))
+    if name in ("adam", "radam"):
+        adam = (optax.scale_by_adam if name == "adam" else optax.scale_by_radam)(beta1, beta2, eps)
+        steps.append(adam if count_per == "optimizer" else _with_own_counts(adam, count_per))
     elif name == "rmsprop":
         scale = optax.scale_by_stddev if centered else optax.scale_by_rms
         steps.append(scale(beta2, eps, initial_mean_square))
@@ -51,6 +54,20 @@ def create_optimizer(
         steps.append(optax.add_decayed_weights(weight_decay, mask=_matrices))
     rate = _annealed(learning_rate, anneal_start, anneal_end)
     return optax.chain(*steps, optax.scale_by_learning_rate(rate))
+
+
+def _with_own_counts(adam: optax.GradientTransformation, per: str) -> optax.GradientTransformation:
+    """`adam`, with a tree of counts: a scalar for each array of weights, or one for each weight."""
+
+    def init(params: Any) -> optax.ScaleByAdamState:
+        counts = jax.tree.map(lambda w: jnp.zeros(w.shape if per == "weight" else (), int), params)
+        return adam.init(params)._replace(count=counts)
+
+    def update(gradients: Any, state: optax.ScaleByAdamState, params: Any = None) -> Any:
+        each = jax.tree.map(lambda g, *own: adam.update(g, type(state)(*own)), gradients, *state)
+        return jax.tree.transpose(jax.tree.structure(gradients), None, each)
+
+    return optax.GradientTransformation(init, update)
 
 
 def _matrices(params: Any) -> Any:

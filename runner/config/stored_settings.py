@@ -32,6 +32,8 @@ def _may_have_channels_first(description: Tree) -> bool:
 CHANGES = [
     Change("create_agent.pixel_range", "(0, 255)", matters=_may_scale_otherwise),
     Change("create_agent.channels_first", "False", matters=_may_have_channels_first),
+    Change("Resets.keep_count", "True"),
+    Change("create_optimizer.count_per", "'optimizer'", "dqn_resets.gin"),
 ]
 
 

@@ -3,12 +3,15 @@ import functools
 import gin
 import jax
 import numpy as np
+import optax
 import pytest
 
 import agents
 from agents import DQNAgent, ReDo, Resets
 from agents.learning.intervener import Intervener
 from agents.learning.interventions import dormant_units
+from agents.learning.optimizers import create_optimizer
+from agents.protocols import LearnerState, Occasion
 from replay.errors import SettingError
 from tests.parts import SmallNetwork
 
@@ -100,6 +103,7 @@ def test_dormancy_is_relative_to_the_layers_mean():
 
 
 def test_resets_start_the_last_layers_afresh_and_shrink_the_others(monkeypatch):
+    gin.bind_parameter("create_optimizer.count_per", "layer")
     agent = trained(CONVOLUTIONAL)
     silence(agent, {})
     fresh = agent.learner.fresh_params(np.random.default_rng(1))
@@ -146,3 +150,61 @@ def test_resets_count_streams_side_by_side_as_one_layer():
         if (layer["kernel"] != before.params[n]["kernel"]).any()
     }
     assert changed == {"dense_0", "dense_1", "head", "value_head"}
+
+
+@functools.cache
+def with_a_dormant_unit():
+    agent = trained(SmallNetwork)
+    silence(agent, {"hidden": [5]})
+    return agent
+
+
+def steps_after(intervention, optimizer):
+    """Each weight's next 20 steps in units of the rate, for a steady gradient, and the state."""
+    agent = with_a_dormant_unit()
+    params = agent.learner.weights()
+    gradients, rng = jax.tree.map(np.ones_like, params), np.random.default_rng(0)
+
+    def play(state, count):
+        return jax.lax.scan(lambda s, _: optimizer.update(gradients, s)[::-1], state, length=count)
+
+    state = jax.tree.map(np.array, play(optimizer.init(params), 5_000)[0])
+    occasion = Occasion(
+        *(0, {}, rng, agent.learner.network, agent.inspect),
+        lambda count: agent.sample(count, rng),
+        lambda: agent.learner.fresh_params(rng),
+    )
+    state = intervention(LearnerState(params, {}, state, None), occasion).optimizer_state
+    steps = jax.tree.leaves(play(state, 20)[1])
+    return np.hstack([-step.reshape(20, -1) for step in steps]), state
+
+
+@pytest.mark.parametrize(
+    ("intervention", "settings"),
+    [
+        (Resets(num_layers=1), {}),
+        (Resets(num_layers=1), {"count_per": "layer"}),
+        (Resets(num_layers=2), {"count_per": "weight"}),
+        (ReDo(tau=0), {"count_per": "weight"}),
+    ],
+)
+def test_adam_keeps_its_step_size_and_its_schedule(intervention, settings):
+    optimizer = create_optimizer(learning_rate=2.0, eps=0.0, anneal_end=10_000, **settings)
+    steps, state = steps_after(intervention, optimizer)
+    rates = 2 - np.arange(5_000, 5_020) / 5_000  # With a steady gradient, Adam steps by its rate.
+    np.testing.assert_allclose(steps / rates[:, None], 1, rtol=1e-3)
+    assert not np.all(state[0].nu["head"]["kernel"])
+    is_whole = not settings or intervention == Resets(num_layers=2)
+    assert np.any(state[0].nu["hidden"]["kernel"]) != is_whole
+
+
+def test_resets_restart_a_users_adam_and_older_runs_keep_their_count():
+    labels = {"hidden": "slow", "head": "fast"}
+    mine = optax.multi_transform({"slow": optax.adam(1.0), "fast": optax.adam(1.0)}, labels)
+    steps, state = steps_after(Resets(num_layers=1), mine)
+    np.testing.assert_allclose(steps, 1, rtol=1e-3)
+    assert not any(map(np.any, jax.tree.leaves(state)))
+    steps, _ = steps_after(Resets(num_layers=1, keep_count=True), optax.adam(1.0))
+    k = np.arange(1, 21)
+    too_large = (1 - 0.9**k) / np.sqrt(1 - 0.999**k)  # From 3.2 up to 6.6.
+    np.testing.assert_allclose(steps.max(axis=1), too_large, rtol=0.01)

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen as nn
 
@@ -162,3 +163,12 @@ def test_a_gpu_is_asked_for_deterministic_kernels_by_a_name_that_xla_knows(monke
     monkeypatch.setattr(xla, "gpu_options", lambda: {"xla_gpu_no_such_option": True})
     with pytest.raises(jax.errors.JaxRuntimeError, match="xla_gpu_no_such_option"):
         xla.jit(jnp.sum)(jnp.ones(3))
+
+
+@pytest.mark.parametrize("name", ["adam", "radam"])
+@pytest.mark.parametrize("count_per", ["layer", "weight"])
+def test_separate_counts_change_no_step(name, count_per):
+    gradients = [2, -1, 3, 1, -2, 1, 4]
+    expected = steps(getattr(optax, name)(0.1, eps=1e-3), gradients)
+    ours = create_optimizer(name, 0.1, eps=1e-3, count_per=count_per)
+    np.testing.assert_allclose(steps(ours, gradients), expected, rtol=1e-5)
