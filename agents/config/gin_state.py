@@ -74,17 +74,23 @@ def name_of(value: Any) -> str | None:
 def defaults(full_name: str) -> dict[str, Any]:
     """Every parameter that can be bound, with `inspect.Parameter.empty` where it has no default."""
     entry = config._REGISTRY[full_name]
-    target = entry.wrapped
-    parameters = inspect.signature(
-        target.__init__ if inspect.isclass(target) else target
-    ).parameters
     return {
-        name: parameter.default
-        for name, parameter in parameters.items()
-        if name not in ("self", *(entry.denylist or ()))
-        and name in (entry.allowlist or parameters)
-        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        p.name: p.default
+        for p in _parameters(full_name)
+        if p.name not in (entry.denylist or ()) and p.name in (entry.allowlist or [p.name])
     }
+
+
+def required(full_name: str) -> list[str]:
+    """The parameters that have no default."""
+    return [p.name for p in _parameters(full_name) if p.default is p.empty]
+
+
+def _parameters(full_name: str) -> list[inspect.Parameter]:
+    target = config._REGISTRY[full_name].wrapped
+    signature = inspect.signature(target.__init__ if inspect.isclass(target) else target)
+    named = (p for p in signature.parameters.values() if p.name != "self")
+    return [p for p in named if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
 def inherits_bindings(full_name: str) -> bool:

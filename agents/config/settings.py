@@ -52,18 +52,10 @@ def configurable(name: str | None = None, *, fixed: Sequence[str] = ()) -> Calla
 
 def _checking(label: str, function: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(function)
-    is_method = "self" in signature.parameters
 
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        try:
-            given = signature.bind(*args, **kwargs).arguments
-        except TypeError as error:
-            if len(args) > is_method or kwargs.keys() - gin.get_bindings(label).keys():
-                raise
-            raise SettingError(
-                f"{label} was called too early ({error}). Write @{label} without brackets."
-            ) from None
+        given = signature.bind(*args, **kwargs).arguments
         values = {
             name: check(f"{label}.{name}", value, signature.parameters[name].annotation)
             for name, value in given.items()

@@ -94,7 +94,9 @@ def _is_bound_by_user(binding: Binding) -> bool:
 
 
 def _bind(binding: Binding, macros: list[str]) -> None:
-    value = gin_statements.replace_names(binding.value, lambda name: _reference(name, macros))
+    value = gin_statements.replace_names(
+        binding.value, lambda name: _reference(name, macros, binding.where)
+    )
     if not binding.parameter:
         gin.bind_parameter((binding.name, gin_state.MACRO, "value"), value)
         return
@@ -110,12 +112,32 @@ def _bind(binding: Binding, macros: list[str]) -> None:
         raise SettingError(f"There is no setting {binding.owner}.{parameter}.{hint}") from None
 
 
-def _reference(name: Reference | Macro, macros: list[str]) -> Any:
-    delegate = gin.config.ParserDelegate()
+class _Reference(gin.config.ConfigurableReference):
+    """`@name` or `@name()`. It explains a call that lacks its arguments."""
+
+    def __init__(self, reference: Reference, where: str) -> None:
+        super().__init__(reference.name, reference.evaluate)
+        self._where = where
+
+    def __deepcopy__(self, memo: Any) -> Any:  # Gin makes the call here.
+        try:
+            return super().__deepcopy__(memo)
+        except TypeError:
+            bound = gin.get_bindings(self.scoped_selector, resolve_references=False)
+            required = gin_state.required(self.configurable.selector)
+            if not (missing := [name for name in required if name not in bound]):
+                raise
+        raise SettingError(
+            f"{self._where}: {self} calls {self.selector} without {', '.join(missing)}. "
+            f"Write @{self.scoped_selector} without brackets, or bind what it lacks."
+        )
+
+
+def _reference(name: Reference | Macro, macros: list[str], where: str) -> Any:
     if isinstance(name, Reference):
         _full_name(name.name.rsplit("/", 1)[-1])
-        return delegate.configurable_reference(name.name, name.evaluate)
-    reference = delegate.macro(name.name)
+        return _Reference(name, where)
+    reference = gin.config.ParserDelegate().macro(name.name)
     if reference.configurable.selector == gin_state.MACRO and name.name not in macros:
         raise SettingError(f"{name} is never defined.{suggestion(name.name, macros)}")
     return reference

@@ -96,6 +96,11 @@ def test_a_notebook_cell_can_run_twice():
         ("ReplayBuffer.replay_capacity = 1e13", "GB of memory"),
         ("DQNAgent.network = @MLPNetwork()", "Write @MLPNetwork without brackets"),
         ("DQNAgent.epsilon_fn = @identity_epsilon()", "without brackets"),
+        (
+            "DQNAgent.loss_fn = @own_loss()",
+            "line 2: @own_loss() calls own_loss without online, target, batch",
+        ),
+        ("DQNAgent.auxiliary_losses = [@a/own_loss()]", "Write @a/own_loss without brackets"),
         ("MLPNetwork.input_bounds = (-1, 1)", "4 numbers each"),
         ("create_optimizer.beta2 = 1", "below 1"),
         ("ReplayBuffer.batch_size = 1e12", "Lower ReplayBuffer.batch_size"),
@@ -239,6 +244,10 @@ def test_a_users_subclass_has_its_parents_checks(binding, message):
 class Own(agents.DQNAgent):
     gamma: float = 0.9
     note: str = None
+
+
+@gin.configurable
+def own_loss(online, target, batch, key): ...
 
 
 @gin.configurable
