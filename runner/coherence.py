@@ -15,10 +15,10 @@ from absl import flags
 from agents.config.settings import Fraction, check
 from replay.errors import SettingError, UserError
 from runner import cli
-from runner.analysis import subjects, table
+from runner.analysis import saved_run, table
+from runner.analysis.checkpoint_analysis import CheckpointAnalysis
 from runner.analysis.results import Results
 from runner.analysis.state_choice import DEFAULT_COUNT, StateChoice
-from runner.analysis.study import Study
 from runner.output import console
 from runner.runs.writing import writing_to
 
@@ -60,7 +60,7 @@ def _analyse_all(options: flags.FlagValues) -> None:
         if options[name].present:
             console.warn(f"--{name} has no effect with these flags.")
 
-    runs = subjects.find_runs(cli.path(options.checkpoint_dir))
+    runs = saved_run.find_runs(cli.path(options.checkpoint_dir))
     failed = []
     for run in runs:
         try:
@@ -76,12 +76,12 @@ def _analyse_all(options: flags.FlagValues) -> None:
         )
 
 
-def _analyse(run: Path, options: flags.FlagValues) -> None:
-    console.say(f"Analysing {run}")
-    hints = subjects.Hints(
+def _analyse(path: Path, options: flags.FlagValues) -> None:
+    console.say(f"Analysing {path}")
+    run_flags = saved_run.RunFlags(
         options.agent_name, options.game, *cli.gin_inputs(options), options.seed, options.trust_code
     )
-    subject = subjects.open_run(run, hints)
+    run = saved_run.open_run(path, run_flags)
 
     choice = StateChoice(
         count=options.batch_size if options["batch_size"].present else None,
@@ -93,15 +93,15 @@ def _analyse(run: Path, options: flags.FlagValues) -> None:
         replay_capacity=options.replay_capacity,
         seed=options.seed,
     )
-    states = choice.states(run, subject, residual=options.residual_td)
+    states = choice.states(path, run, residual=options.residual_td)
 
     gamma = options.gamma if options.residual_td else None
-    results = Results(run, len(states), residual=options.residual_td)
-    study = Study(subject, states, results, gamma)
-    basis = {"states": states.digest(), "gamma": gamma, "network": subject.describe_network()}
+    results = Results(path, len(states), residual=options.residual_td)
+    analysis = CheckpointAnalysis(run, states, results, gamma)
+    basis = {"states": states.digest(), "gamma": gamma, "network": run.describe_network()}
     with writing_to(results.folder, f".{results.prefix}lock"):
-        results.begin(states, choice.source(subject), basis)
-        table.show(study.run(options.checkpoint_every))
+        results.begin(states, choice.source(run), basis)
+        table.show(analysis.run(options.checkpoint_every))
     print(f"The plot is {results.path('diagnostics.png')}")
 
 

@@ -25,7 +25,7 @@ from runner.runs import divergence, saved_agent
 from runner.runs.run_directory import RunDirectory
 from runner.runs.writing import explaining_write_errors
 from runner.training.loop import Loop
-from runner.training.stop_rules import EpisodesWithinSteps, Rule
+from runner.training.stop_rules import Rule
 
 _DEFAULT_EPISODES = 10
 
@@ -81,7 +81,7 @@ def _evaluate(options: flags.FlagValues) -> None:
         recorder = recording.Recorder(agent)
         first = _play(recorder if record else agent, envs, rule, options)
         episodes = rule.episodes()
-        is_partial = isinstance(rule, EpisodesWithinSteps) and not rule.leading
+        is_partial = not rule.leading
         if is_partial:
             console.warn(f"No episode ended in {options.steps:,} steps. This is the return so far.")
         result = {
@@ -120,7 +120,7 @@ _TEXT = (
 
 
 def _play(agent: Agent, envs: EnvFactory, rule: Rule, options: flags.FlagValues) -> History:
-    """Returns a history that begins with the first episode."""
+    """Plays until the rule is met. Returns a history that begins with the first episode."""
     unit = "steps" if options.steps else "episodes"
 
     def status() -> tuple[float, str]:

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from agents import Agent
 from runner.envs.vector import VectorEnv
 from runner.training.loop import Loop
-from runner.training.stop_rules import EpisodeCount, EpisodesWithinSteps, Rule
+from runner.training.stop_rules import EpisodeCount, EpisodesWithinSteps
 
 
-def evaluation_rule(n_steps: int | None, n_episodes: int | None) -> Rule:
+def evaluation_rule(
+    n_steps: int | None, n_episodes: int | None
+) -> EpisodeCount | EpisodesWithinSteps:
     if n_steps is not None and n_episodes is None:
         return EpisodesWithinSteps(n_steps)
     if n_episodes is not None and n_steps is None:

@@ -55,7 +55,7 @@ class Spectrum:
 def calculate_coherence(
     matrix: npt.ArrayLike, thresh: float = RANK_THRESHOLD
 ) -> tuple[float, np.ndarray]:
-    """Returns n * max(norms) / rank, and the norms [n] or leverages (Le Lan et al. 2022)."""
+    """The coherence n * max(norms) / rank, and the leverages `norms` [n] (Le Lan et al. 2022)."""
     spectrum = Spectrum(matrix, thresh)
     return spectrum.measures()["coherence"], spectrum.norms
 
@@ -66,17 +66,17 @@ def feature_measures(matrix: npt.ArrayLike, thresh: float = RANK_THRESHOLD) -> d
 
 
 def effective_dimension(matrix: npt.ArrayLike, thresh: float = RANK_THRESHOLD) -> float:
-    """n * max(norms)."""
+    """The effective dimension, n * max(norms) (Le Lan et al. 2022)."""
     return feature_measures(matrix, thresh)["effective_dimension"]
 
 
 def rank(matrix: npt.ArrayLike, thresh: float = RANK_THRESHOLD) -> int:
-    """How many singular values reach `thresh`. At least 1."""
+    """The number of singular values that reach `thresh`. At least 1."""
     return Spectrum(matrix, thresh).rank
 
 
 def relative_rank(matrix: npt.ArrayLike) -> int:
-    """How many singular values are too large to be float32 rounding."""
+    """The number of singular values that are too large to be float32 rounding."""
     return int(feature_measures(matrix)["relative_rank"])
 
 
@@ -86,12 +86,12 @@ def srank(matrix: npt.ArrayLike) -> int:
 
 
 def feature_rank(matrix: npt.ArrayLike) -> int:
-    """How many singular values exceed 0.01 * sqrt(n) (Lyle et al. 2022)."""
+    """The number of singular values above 0.01 * sqrt(n) (Lyle et al. 2022)."""
     return int(feature_measures(matrix)["feature_rank"])
 
 
 def effective_rank(matrix: npt.ArrayLike) -> float:
-    """exp of the entropy of the normalised singular values (Roy and Vetterli 2007)."""
+    """The exponential of the normalised singular values' entropy (Roy and Vetterli 2007)."""
     return feature_measures(matrix)["effective_rank"]
 
 
@@ -135,7 +135,7 @@ def residual_features(
     terminals: npt.ArrayLike,
     gamma: float = 0.99,
 ) -> np.ndarray:
-    """features - gamma * next_features, [n, d]. A terminal transition has no second term."""
+    """The TD residual [n, d], features - gamma * next_features. At a terminal, features alone."""
     following = np.where(
         np.asarray(terminals, bool)[:, None], 0, np.asarray(next_features, np.float64)
     )

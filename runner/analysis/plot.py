@@ -22,7 +22,7 @@ from runner.output.plot_style import COLOURS, STYLE
 class Panel(NamedTuple):
     title: str
     series: dict[str, str]  # Column -> label.
-    trap: tuple[str, str] | None = None  # The column that flags it, and its label.
+    caveat: tuple[str, str] | None = None  # The column that flags it, and its label.
     logarithmic: bool = False
 
 
@@ -89,12 +89,12 @@ def _draw(axes: Axes, panel: Panel, rows: list[Tree]) -> None:
             markevery=math.ceil(is_known.sum() / _MOST_MARKERS),
             label=panel.series[name],
         )
-    if panel.trap and (flagged := column(panel.trap[0]) == 1).any():
+    if panel.caveat and (flagged := column(panel.caveat[0]) == 1).any():
         half = np.diff(iterations).min() / 2 if len(rows) > 1 else 0.5
         bands = [(iteration - half, 2 * half) for iteration in iterations[flagged]]
         style: Tree = {"color": COLOURS[1], "alpha": 0.12, "linewidth": 0, "antialiased": False}
         axes.broken_barh(
-            bands, (0, 1), transform=axes.get_xaxis_transform(), label=panel.trap[1], **style
+            bands, (0, 1), transform=axes.get_xaxis_transform(), label=panel.caveat[1], **style
         )
 
     axes.set(title=panel.title, xlabel="Iteration")

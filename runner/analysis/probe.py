@@ -1,4 +1,4 @@
-"""Puts the states through one checkpoint's network, and measures what comes out."""
+"""The features of one checkpoint on a fixed set of states, and their measures."""
 
 import dataclasses
 import math
@@ -23,7 +23,7 @@ class Diagnosis:
 
     problem: str | None = None
     measures: dict[str, float] = dataclasses.field(default_factory=dict)
-    traps: dict[str, int] = dataclasses.field(default_factory=dict)  # 1 where one applies.
+    caveats: dict[str, int] = dataclasses.field(default_factory=dict)  # 1 where one applies.
     norms: np.ndarray | None = None  # [n]
     singular_values: np.ndarray | None = None  # [min(n, d)]
     greedy_actions: np.ndarray | None = None  # [n]
@@ -43,8 +43,8 @@ class Probe:
         self._agent.learner.load_weights(weights)
         features, q_values, activity = self._run(self._states.state)
         next_features, _, _ = self._run(self._states.next_state)
-        goes_on = self._states.terminal == 0
-        if not (np.isfinite(features).all() and np.isfinite(next_features[goes_on]).all()):
+        non_terminal = self._states.terminal == 0
+        if not (np.isfinite(features).all() and np.isfinite(next_features[non_terminal]).all()):
             return Diagnosis("its features are NaN or infinite")
         if not np.isfinite(q_values).all():
             return Diagnosis("its action values are NaN or infinite")
@@ -52,19 +52,19 @@ class Probe:
         matrix = features
         if self._residual_gamma is not None:
             matrix = measures.residual_features(
-                features, next_features, ~goes_on, self._residual_gamma
+                features, next_features, ~non_terminal, self._residual_gamma
             )
         spectrum = measures.Spectrum(matrix)
         values = spectrum.measures() | measures.dormancy(activity)
         values["co_adaptation"] = (
-            measures.co_adaptation(features[goes_on], next_features[goes_on])
-            if goes_on.any()
+            measures.co_adaptation(features[non_terminal], next_features[non_terminal])
+            if non_terminal.any()
             else math.nan
         )
         actions = q_values.argmax(axis=-1)
-        traps = _traps(spectrum, features)
+        caveats = _caveats(spectrum, features)
         return Diagnosis(
-            None, values, traps, spectrum.norms, spectrum.singular_values, actions, matrix
+            None, values, caveats, spectrum.norms, spectrum.singular_values, actions, matrix
         )
 
     def _run(self, states: np.ndarray) -> Any:
@@ -82,7 +82,7 @@ class Probe:
         return output.features, self._agent.q_values(output.outputs), activity
 
 
-def _traps(spectrum: measures.Spectrum, features: np.ndarray) -> dict[str, int]:
+def _caveats(spectrum: measures.Spectrum, features: np.ndarray) -> dict[str, int]:
     # An error of one float32 epsilon in every feature moves no singular value further than this.
     rounding = np.finfo(np.float32).eps * np.linalg.norm(features.astype(np.float64))
     smallest_counted = spectrum.singular_values[spectrum.rank - 1]

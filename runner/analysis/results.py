@@ -14,6 +14,7 @@ from runner.analysis.states import States
 from runner.output import console
 
 _CACHE_FILE = "after.{}.safetensors"  # So many iterations: 0 is before training.
+_CAVEATS_KEY = "traps"  # As stored caches have it.
 _FILES = (
     "checkpoints.npy",
     "coherence.npy",
@@ -36,7 +37,7 @@ class Results:
         return self.folder / f"{self.prefix}{name}"
 
     def begin(self, states: States, source: Tree, basis: Tree) -> None:
-        """`source` is where the states came from, and `basis` all that results depend on.
+        """Saves the states, their `source`, and the `basis`: all that the results depend on.
 
         Results on another basis are moved aside, and come back when it is asked for again.
         """
@@ -78,12 +79,12 @@ class Results:
         except DamagedFileError as error:
             console.warn(f"{error.message} It is not used.")
             return None
-        return saved.pop("fingerprint"), Diagnosis(**saved)
+        return saved.pop("fingerprint"), Diagnosis(caveats=saved.pop(_CAVEATS_KEY), **saved)
 
     def cache(self, iteration: int, fingerprint: str, diagnosis: Diagnosis) -> None:
-        storage.save_tree(
-            self._cache_path(iteration), vars(diagnosis) | {"fingerprint": fingerprint}
-        )
+        saved = vars(diagnosis) | {"fingerprint": fingerprint}
+        saved[_CAVEATS_KEY] = saved.pop("caveats")
+        storage.save_tree(self._cache_path(iteration), saved)
 
     def _cache_path(self, iteration: int) -> Path:
         return self.path("cache") / _CACHE_FILE.format(iteration + 1)
@@ -95,7 +96,7 @@ class Results:
     def write_rows(
         self, name: str, shape: tuple[int, ...], dtype: type, rows: Iterable[np.ndarray | None]
     ) -> None:
-        """A row that is None becomes NaN."""
+        """Writes an array row by row. A row that is None becomes NaN."""
         pieces: Iterator[np.ndarray] = (
             np.full(shape[1:], np.nan if row is None else row, dtype) for row in rows
         )

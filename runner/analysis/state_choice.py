@@ -1,4 +1,4 @@
-"""Which states an analysis uses: given ones, random ones, those of an earlier call, or new ones."""
+"""The choice of an analysis's states: from a file, random, of an earlier call, or from replay."""
 
 import dataclasses
 from pathlib import Path
@@ -7,8 +7,8 @@ from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError, SettingError
 from runner.analysis import states
 from runner.analysis.results import saved_states_files
+from runner.analysis.saved_run import SavedRun
 from runner.analysis.states import States
-from runner.analysis.subjects import Subject
 from runner.output import console
 from runner.runs import replay_folder
 
@@ -26,44 +26,44 @@ class StateChoice:
     replay_capacity: int
     seed: int
 
-    def source(self, subject: Subject) -> Tree:
-        """Calls with the same source share their states."""
+    def source(self, run: SavedRun) -> Tree:
+        """The origin of the states. Calls with the same source share them."""
         if self.file:
             return {"states": str(self.file.resolve())}
         if self.random:
             return {"debug_mode": True, "seed": self.seed}
         return {
             "replay_dir": self.replay_dir and str(self.replay_dir.resolve()),
-            "game": subject.game,
+            "game": run.game,
             "run_number": self.run_number,
             "num_buffers": self.num_buffers,
             "replay_capacity": self.replay_capacity,
             "seed": self.seed,
         }
 
-    def states(self, run: Path, subject: Subject, *, residual: bool) -> States:
+    def states(self, folder: Path, run: SavedRun, *, residual: bool) -> States:
         if self.file:
-            return self._sized(self._load(self.file, subject))
+            return self._sized(self._load(self.file, run))
         # A live run's replay moves on, so the states of an earlier call are taken up again.
         sizes = [self.count] if self.count else range(DEFAULT_COUNT + 1)
-        for path in saved_states_files(run, sizes, self.source(subject), residual=residual):
+        for path in saved_states_files(folder, sizes, self.source(run), residual=residual):
             try:
-                return self._sized(self._load(path, subject))
+                return self._sized(self._load(path, run))
             except (DamagedFileError, MissingFileError) as error:
                 console.warn(f"{error.message} It is not used.")
         if self.random:
-            return states.random_states(subject.agent, self.count or DEFAULT_COUNT, self.seed)
-        return self._sized(self._sample(subject))
+            return states.random_states(run.agent, self.count or DEFAULT_COUNT, self.seed)
+        return self._sized(self._sample(run))
 
-    def _load(self, path: Path, subject: Subject) -> States:
+    def _load(self, path: Path, run: SavedRun) -> States:
         loaded = states.load(path)
-        loaded.require_fit(subject.agent, subject.game, path)
+        loaded.require_fit(run.agent, run.game, path)
         return loaded
 
-    def _sample(self, subject: Subject) -> States:
-        run_number = self.run_number or subject.root.resolve().name.rsplit("_", 1)[-1]
+    def _sample(self, run: SavedRun) -> States:
+        run_number = self.run_number or run.root.resolve().name.rsplit("_", 1)[-1]
         choice = replay_folder.choose(
-            self.replay_dir or subject.dataset or subject.root, subject.game, run_number
+            self.replay_dir or run.dataset or run.root, run.game, run_number
         )
         if self.run_number not in (None, choice.folder.resolve().parent.name):
             console.warn(
@@ -72,8 +72,8 @@ class StateChoice:
         console.say(f"Drawing states from {choice.folder}")
         return states.sample(
             choice,
-            subject.agent,
-            subject.game,
+            run.agent,
+            run.game,
             count=self.count or DEFAULT_COUNT,
             num_buffers=self.num_buffers,
             replay_capacity=self.replay_capacity,

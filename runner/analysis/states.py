@@ -115,7 +115,7 @@ def sample(
     replay_capacity: int,
     seed: int,
 ) -> States:
-    """`count` different transitions, or all that there are if they are fewer."""
+    """A sample of `count` transitions without replacement, or all if there are fewer."""
     found = shards.find_shards(choice.folder)
 
     def open_by(suffix: int) -> tuple[FixedReplayBuffer, str | None]:

@@ -12,7 +12,7 @@ from replay.disk.storage import Tree
 from runner.analysis import measures
 from runner.analysis.probe import Diagnosis
 
-# The column that flags the checkpoints where a trap applies, and what to tell the user.
+# The column that flags the checkpoints where a caveat applies, and what to tell the user.
 CAVEATS = {
     "rank_counts_rounding": (
         "the rank counts singular values that are small enough to be float32 rounding. "
@@ -37,7 +37,7 @@ _MOST_ROWS_SHOWN = 11
 
 
 def rows(diagnoses: dict[int, Diagnosis], returns: list[Tree]) -> list[Tree]:
-    """One for each checkpoint, all with the same keys. NaN is for what is not known."""
+    """A row for each checkpoint, all with the same keys. NaN is for what is not known."""
     by_iteration = {row["iteration"]: row for row in returns}
     table, previous_actions = [], None
     for iteration, diagnosis in diagnoses.items():
@@ -51,7 +51,7 @@ def rows(diagnoses: dict[int, Diagnosis], returns: list[Tree]) -> list[Tree]:
                     diagnosis.greedy_actions, previous_actions
                 )
             previous_actions = diagnosis.greedy_actions
-            row |= diagnosis.traps
+            row |= diagnosis.caveats
         table.append(row)
     names = max(table, key=len)  # A checkpoint with a problem lacks the measures.
     return [

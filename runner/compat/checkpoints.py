@@ -76,7 +76,7 @@ def _plain(node: Any) -> Any:
 
 
 def _our_names(layers: Tree, path: Path) -> dict[str, str]:
-    """Dopamine's layers are numbered in the order of their use."""
+    """Our name for each of Dopamine's layers, which are numbered in the order of their use."""
     order = ["dense_0", "head", "value_head"]
     if "Dense_2" in layers and len(layers["Dense_2"]["kernel"]) != len(layers["Dense_0"]["bias"]):
         order = ["embedding", "dense_0", "head"]
@@ -96,7 +96,7 @@ def _our_names(layers: Tree, path: Path) -> dict[str, str]:
 
 
 def guess_game(weights: Tree) -> str | None:
-    """A classic control task is told by the sizes of its observations and actions."""
+    """The classic control task that has these sizes of observations and actions, if any."""
     if "conv_0" in weights:
         return None
     inputs, outputs = len(weights["dense_0"]["kernel"]), len(weights["head"]["bias"])

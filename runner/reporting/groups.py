@@ -1,4 +1,4 @@
-"""Puts together the runs that differ only in game and seed, and names them by the rest."""
+"""Groups of runs that differ only in game and seed, labelled by their other settings."""
 
 import collections
 import dataclasses
@@ -46,10 +46,12 @@ def _split(agent: str, runs: list[Run], notes: list[str]) -> list[Group]:
         by_values[tuple(run.settings.get(name, _UNSET) for name in names)].append(run)
 
     settings = [dict(zip(names, key, strict=True)) for key in by_values]
-    telling = _fewest_that_tell_apart(settings, names)
+    distinguishing = _distinguishing_settings(settings, names)
     return [
         Group(
-            ", ".join([agent, *(f"{name}={own[own_name]}" for own_name, name in telling.items())]),
+            ", ".join(
+                [agent, *(f"{name}={own[own_name]}" for own_name, name in distinguishing.items())]
+            ),
             own,
             _by_game([run for run in members if run.series], notes),
             [run for run in members if not run.series],
@@ -60,15 +62,15 @@ def _split(agent: str, runs: list[Run], notes: list[str]) -> list[Group]:
 
 
 def _our_default(name: str) -> str | None:
-    """A run of an earlier release lacks later settings, and behaves as their defaults do."""
+    """A setting's default, which is how a run from before that setting behaves."""
     owner, parameter = name.rsplit(".", 1)
     ours = [n for n in gin_state.matches(owner) if n.startswith(("agents.", "runner."))]
     defaults = gin_state.defaults(ours[0]) if ours else {}
     return resolved_config.as_text(defaults[parameter]) if parameter in defaults else None
 
 
-def _fewest_that_tell_apart(settings: list[dict[str, str]], names: list[str]) -> dict[str, str]:
-    """Each with its shortest name."""
+def _distinguishing_settings(settings: list[dict[str, str]], names: list[str]) -> dict[str, str]:
+    """The fewest settings that tell the groups apart, each with its shortest name."""
 
     def kinds(chosen: list[str]) -> int:
         return len({tuple(own[name] for name in chosen) for own in settings})
@@ -81,7 +83,7 @@ def _fewest_that_tell_apart(settings: list[dict[str, str]], names: list[str]) ->
 
 
 def _by_game(runs: list[Run], notes: list[str]) -> dict[str, list[Run]]:
-    """The same settings and seed make the same run, which would narrow an interval for nothing."""
+    """The runs of each game, less repeats of a seed, which would narrow the intervals."""
     games: dict[str, list[Run]] = {}
     first: dict[tuple[str, int], Run] = {}
     for run in sorted(runs, key=lambda run: (run.game, run.state == "diverged", -len(run.frames))):

@@ -101,7 +101,7 @@ def _comparison(report: Report, kind: str, folder: Path) -> Iterator[str]:
 
 
 def _image(figure: Figure, folder: Path, title: str) -> str:
-    """Saves the figure beside the page too."""
+    """An <img> that holds the figure, which is also saved beside the page."""
     encoded = {}
     for suffix in ("png", "pdf"):
         content = io.BytesIO()
@@ -122,7 +122,7 @@ def _text(estimate: Estimate) -> str:
 
 
 def _element(tag: str, text: object) -> str:
-    """All text goes through here, and so stays text."""
+    """An HTML element. All text goes through here, and so is escaped."""
     return f"<{tag}>{html.escape(str(text))}</{tag}>"
 
 

@@ -1,4 +1,4 @@
-"""What a report needs of a run, whether it is ours, Dopamine's or a published one."""
+"""The runs in some folders, ours and Dopamine's, with what a report needs of each."""
 
 import dataclasses
 import hashlib
@@ -245,7 +245,7 @@ def _words(name: str) -> list[str]:
 
 
 def _shared_part(path: Path, game: str | None) -> Path:
-    """`path` without the game's name and the run's number. Any other number may be a setting."""
+    """The `path` without the game's name and the run's number. Other numbers may be settings."""
     name, text = r"[\W_]?".join(map(re.escape, game or "")) or "(?!)", path.as_posix()
     numbers = (r"()(?<![a-z])(?:seed|run)[_=-]?\d+", r"(^|/)\d+$", rf"({name})[/_-]\d+(?=/|$)")
     if number := next((n for n in numbers if re.search(n, text, re.IGNORECASE)), None):

@@ -31,7 +31,7 @@ class Estimate(NamedTuple):
 
 
 def human_normalised(game: str, scores: npt.ArrayLike) -> np.ndarray:
-    """0 is random play, and 1 the human tester's."""
+    """The scores on a scale where 0 is random play, and 1 the human tester's."""
     if (name := find_game(game)) not in RANDOM_AND_HUMAN:
         raise SettingError(f"{game} has no human score.")
     random, human = RANDOM_AND_HUMAN[name]
@@ -58,7 +58,7 @@ AGGREGATES: dict[str, Callable[[_Games], np.ndarray]] = {
 
 def aggregate(scores: Scores, *, repetitions: int = REPETITIONS) -> dict[str, Estimate]:
     """The IQM, median, mean and optimality gap of normalised scores."""
-    games = _drawn(scores, repetitions)
+    games = _resampled(scores, repetitions)
     return {name: _estimate(measure(games), scores) for name, measure in AGGREGATES.items()}
 
 
@@ -66,7 +66,7 @@ def performance_profile(
     scores: Scores, thresholds: npt.ArrayLike, *, repetitions: int = REPETITIONS
 ) -> Estimate:
     """The fraction of runs that score above each threshold."""
-    pooled = np.hstack(_drawn(scores, repetitions))
+    pooled = np.hstack(_resampled(scores, repetitions))
     fractions = [(pooled > threshold).mean(axis=1) for threshold in np.ravel(thresholds)]
     return _estimate(np.transpose(fractions), scores)
 
@@ -81,7 +81,9 @@ def probability_of_improvement(
     for game in scores:
         ours, theirs = np.ravel(scores[game]), np.ravel(others[game])
         wins = (np.sign(ours[:, None] - theirs) + 1) / 2
-        first, second = (_shares(len(seeds), repetitions, rng) for seeds in (ours, theirs))
+        first, second = (
+            _bootstrap_weights(len(seeds), repetitions, rng) for seeds in (ours, theirs)
+        )
         chances.append((first @ wins * second).sum(axis=1))
     return _estimate(np.mean(chances, axis=0), scores, others)
 
@@ -94,8 +96,8 @@ def mean_curve(values: np.ndarray, *, repetitions: int = REPETITIONS // 4) -> Es
     for number, seeds in enumerate(patterns.T):
         if seeds.any():
             points = pattern_of.ravel() == number
-            shares = _shares(int(seeds.sum()), repetitions, np.random.default_rng(0))
-            means[:, points] = shares @ values[seeds][:, points]
+            weights = _bootstrap_weights(int(seeds.sum()), repetitions, np.random.default_rng(0))
+            means[:, points] = weights @ values[seeds][:, points]
     low, high = np.where(
         is_known.sum(axis=0) > 1, np.percentile(means[1:], _PERCENTILES, 0), np.nan
     )
@@ -105,7 +107,7 @@ def mean_curve(values: np.ndarray, *, repetitions: int = REPETITIONS // 4) -> Es
 # In all that follows, the first draw is the data as it is.
 
 
-def _drawn(scores: Scores, repetitions: int) -> _Games:
+def _resampled(scores: Scores, repetitions: int) -> _Games:
     rng, games = (
         np.random.default_rng(0),
         [np.ravel(seeds).astype(float) for seeds in scores.values()],
@@ -115,8 +117,8 @@ def _drawn(scores: Scores, repetitions: int) -> _Games:
     return [np.vstack([seeds, rng.choice(seeds, (repetitions, len(seeds)))]) for seeds in games]
 
 
-def _shares(count: int, repetitions: int, rng: np.random.Generator) -> np.ndarray:
-    """[draws, count]: each seed's share in a draw."""
+def _bootstrap_weights(count: int, repetitions: int, rng: np.random.Generator) -> np.ndarray:
+    """The weight of each seed in each draw, [draws, count]."""
     equal = np.full(count, 1 / count)
     return np.vstack([equal, rng.multinomial(count, equal, repetitions) / count])
 

@@ -31,7 +31,7 @@ _NOT_FOR_ACTING = (
 
 
 class SavedSpaces:
-    """Stands in for a run's environment, so that its agent can be built without one."""
+    """A run's spaces, which let its agent be built without an environment."""
 
     def __init__(
         self, num_actions: int, observation_shape: Iterable[int], observation_dtype: Any

@@ -189,7 +189,7 @@ def test_damaged_and_non_finite_checkpoints_are_named_and_get_nan(run, capsys):
         assert np.flatnonzero(np.isnan(values)).tolist() == [2, 4]
 
 
-def test_the_traps_are_flagged(run, no_plots, capsys):
+def test_the_caveats_are_flagged(run, no_plots, capsys):
     output = analyse(run, "--batch_size=8") and Output(run, 8)
     errors = capsys.readouterr().err
     assert "coherence is trivially 1" in errors

@@ -1,4 +1,4 @@
-"""Takes one run's checkpoints through the probe, and writes the results as it goes."""
+"""The analysis of every checkpoint of one run, cached and written as it goes."""
 
 import dataclasses
 import hashlib
@@ -13,29 +13,29 @@ from replay.errors import DamagedFileError, MissingFileError
 from runner.analysis import plot, table
 from runner.analysis.probe import Diagnosis, Probe
 from runner.analysis.results import Results
+from runner.analysis.saved_run import BEFORE_TRAINING, SavedRun
 from runner.analysis.states import RANDOM, States
-from runner.analysis.subjects import BEFORE_TRAINING, Subject
 from runner.output import console
 
 _MATRICES_KEPT = 6
 _SECONDS_BETWEEN_PLOTS = 60.0
 
 
-class Study:
+class CheckpointAnalysis:
     def __init__(
-        self, subject: Subject, states: States, results: Results, residual_gamma: float | None
+        self, run: SavedRun, states: States, results: Results, residual_gamma: float | None
     ) -> None:
-        self._subject = subject
+        self._run = run
         self._results = results
         self._num_states = len(states)
         self._states_label = f"{len(states):,}{' random' if states.game == RANDOM else ''} states"
         self._residual_gamma = residual_gamma
-        self._probe = Probe(subject.agent, states, residual_gamma)
-        self._initial_weights = subject.agent.learner.weights()
+        self._probe = Probe(run.agent, states, residual_gamma)
+        self._initial_weights = run.agent.learner.weights()
         self._diagnoses: dict[int, Diagnosis] = {}  # Without their matrices.
 
     def run(self, every: int) -> list[Tree]:
-        """Returns the table. A checkpoint analysed earlier stays in it after its file has gone."""
+        """The table of results. A checkpoint analysed earlier stays in it if its file has gone."""
         iterations = self._choose(every)
         if self._num_states <= self._probe.num_features:
             console.warn(
@@ -43,22 +43,24 @@ class Study:
                 "so the rank can reach the number of states, where coherence is trivially 1. "
                 "Use more states."
             )
-        due = self._take_from_cache(iterations)
-        if not self._diagnoses and not due:
-            raise MissingFileError(f"{self._subject.root} has no checkpoint to analyse yet.")
+        pending = self._take_from_cache(iterations)
+        if not self._diagnoses and not pending:
+            raise MissingFileError(f"{self._run.root} has no checkpoint to analyse yet.")
         console.say(
-            f"{len(due)} checkpoint(s) to analyse, and {len(self._diagnoses)} already done."
+            f"{len(pending)} checkpoint(s) to analyse, and {len(self._diagnoses)} already done."
         )
 
         started = plotted = time.monotonic()
         done = 0
 
         def status() -> tuple[float, str]:
-            left = (time.monotonic() - started) / done * (len(due) - done)
-            return done / len(due), f"{done}/{len(due)} checkpoints, {console.duration(left)} left"
+            left = (time.monotonic() - started) / done * (len(pending) - done)
+            return done / len(
+                pending
+            ), f"{done}/{len(pending)} checkpoints, {console.duration(left)} left"
 
         with console.progress(status) as tick:
-            for iteration, fingerprint in due.items():
+            for iteration, fingerprint in pending.items():
                 keeps_matrix = iteration in iterations[:_MATRICES_KEPT]
                 self._analyse(iteration, fingerprint, keeps_matrix=keeps_matrix)
                 self._write_table()
@@ -76,7 +78,7 @@ class Study:
         return self._table()
 
     def _choose(self, every: int) -> list[int]:
-        present = self._subject.checkpoints
+        present = self._run.checkpoints
         newest = max(present, default=BEFORE_TRAINING)
         # Results past the newest checkpoint belong to a run that was here before.
         gone = [i for i in self._results.cached_iterations() if i < newest and i not in present]
@@ -93,7 +95,7 @@ class Study:
 
     def _take_from_cache(self, iterations: list[int]) -> dict[int, str]:
         """Returns the fingerprints of the checkpoints that the cache cannot answer for."""
-        due = {}
+        pending = {}
         for place, iteration in enumerate(iterations):
             fingerprint = self._fingerprint(iteration)
             cached_fingerprint, diagnosis = self._results.cached(iteration) or (None, Diagnosis())
@@ -101,21 +103,21 @@ class Study:
                 place < _MATRICES_KEPT and diagnosis.matrix is None and not diagnosis.problem
             )
             if fingerprint and (fingerprint != cached_fingerprint or lacks_matrix):
-                due[iteration] = fingerprint
+                pending[iteration] = fingerprint
             elif cached_fingerprint:
-                self._remember(iteration, diagnosis)
+                self._keep(iteration, diagnosis)
                 if lacks_matrix:
                     console.warn(
                         f"Iteration {iteration} has been deleted, so features.npy has NaN for it."
                     )
-        return due
+        return pending
 
     def _fingerprint(self, iteration: int) -> str | None:
-        """None if the checkpoint has gone."""
-        if iteration not in self._subject.checkpoints:
+        """The checksum of the checkpoint's file, or None if it has gone."""
+        if iteration not in self._run.checkpoints:
             return None
-        if (path := self._subject.checkpoints[iteration]) is None:
-            return f"seed {self._subject.agent.seed}"
+        if (path := self._run.checkpoints[iteration]) is None:
+            return f"seed {self._run.agent.seed}"
         try:
             with path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
@@ -125,9 +127,9 @@ class Study:
             return "unreadable"
 
     def _analyse(self, iteration: int, fingerprint: str, *, keeps_matrix: bool) -> None:
-        path = self._subject.checkpoints[iteration]
+        path = self._run.checkpoints[iteration]
         try:
-            weights = self._subject.read_weights(path) if path else self._initial_weights
+            weights = self._run.read_weights(path) if path else self._initial_weights
         except FileNotFoundError:  # A run that is still training has removed it.
             console.warn(f"{path} has gone, and is left out.")
             return
@@ -140,14 +142,14 @@ class Study:
         if not keeps_matrix:
             diagnosis.matrix = None
         self._results.cache(iteration, fingerprint, diagnosis)
-        self._remember(iteration, diagnosis)
+        self._keep(iteration, diagnosis)
 
-    def _remember(self, iteration: int, diagnosis: Diagnosis) -> None:
+    def _keep(self, iteration: int, diagnosis: Diagnosis) -> None:
         self._diagnoses[iteration] = dataclasses.replace(diagnosis, matrix=None)
         self._diagnoses = dict(sorted(self._diagnoses.items()))
 
     def _table(self) -> list[Tree]:
-        return table.rows(self._diagnoses, self._subject.returns)
+        return table.rows(self._diagnoses, self._run.returns)
 
     def _write_table(self) -> None:
         results, rows = self._results, self._table()
@@ -168,28 +170,26 @@ class Study:
         self._results.write_rows("features.npy", shape, dtype, matrices)
 
     def _write_plot(self) -> None:
-        subject = self._subject
+        run = self._run
         matrix = (
             "features"
             if self._residual_gamma is None
             else f"TD residuals (gamma {self._residual_gamma:g})"
         )
-        agent = type(subject.agent).__name__.removesuffix("Agent")
-        played = f" on {subject.game}" if subject.game else ""
+        agent = type(run.agent).__name__.removesuffix("Agent")
+        played = f" on {run.game}" if run.game else ""
         title = f"{agent}{played}: {matrix} of {self._states_label}"
         spectra = {
             i: d.singular_values
             for i, d in self._diagnoses.items()
             if d.singular_values is not None
         }
-        plot.save(
-            self._results.path("diagnostics.png"), title, self._table(), subject.returns, spectra
-        )
+        plot.save(self._results.path("diagnostics.png"), title, self._table(), run.returns, spectra)
 
     def _warn(self) -> None:
         for iteration, diagnosis in self._diagnoses.items():
             if diagnosis.problem:
-                path = self._subject.checkpoints.get(iteration) or f"Iteration {iteration}"
+                path = self._run.checkpoints.get(iteration) or f"Iteration {iteration}"
                 console.warn(f"{path} gets NaN: {diagnosis.problem}.")
         rows = self._table()
         for column, explanation in table.CAVEATS.items():

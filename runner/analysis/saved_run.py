@@ -1,4 +1,4 @@
-"""The run under analysis, ours or Dopamine's, seen in one way."""
+"""A saved run, ours or Dopamine's, opened for analysis: its agent, checkpoints and returns."""
 
 import dataclasses
 import os
@@ -30,13 +30,13 @@ from runner.runs.run_directory import RunDirectory
 BEFORE_TRAINING = -1
 
 # Beside a network's own settings, only these change what the analysis finds.
-_SHAPING = ("network", "stack_size", "num_atoms", "vmin", "vmax", "input_bounds")
+_AFFECT_FEATURES = ("network", "stack_size", "num_atoms", "vmin", "vmax", "input_bounds")
 _SIZES = ("output_shape", "num_layers", "hidden_units", "input_bounds")
 
 
 @dataclasses.dataclass(frozen=True)
-class Hints:
-    """What the user said of the run."""
+class RunFlags:
+    """The flags that say how to rebuild a run's agent."""
 
     agent_name: str | None
     game: str | None
@@ -47,7 +47,7 @@ class Hints:
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
+class SavedRun:
     root: Path
     agent: BaseAgent
     game: str | None
@@ -57,7 +57,7 @@ class Subject:
     dataset: Path | None = None  # What an offline run was trained on.
 
     def describe_network(self) -> Tree:
-        """Its settings can change the features of the same weights, as input bounds do."""
+        """The network's settings, which can change the features of the same weights."""
         network = self.agent.learner.network
         names = [name for name in network.__dataclass_fields__ if name not in ("parent", "name")]
         if isinstance(network, Network):  # A new option at its default must outdate no results.
@@ -68,7 +68,7 @@ class Subject:
 
 
 def find_runs(path: Path) -> list[Path]:
-    """`path` if it is a run or its checkpoints folder, and else every run inside it."""
+    """The runs inside `path`, or itself if it is a run or its checkpoints folder."""
     if not path.is_dir():
         hint = " Name the run's directory, not one of its files." if path.exists() else ""
         raise MissingFileError(f"There is no directory {path}.{hint}")
@@ -78,7 +78,7 @@ def find_runs(path: Path) -> list[Path]:
         folder = Path(name)
         if folder.resolve() in seen:
             children.clear()
-        elif _our_run(folder) or dopamine_checkpoints.folder_of(folder):
+        elif _levodopa_run(folder) or dopamine_checkpoints.folder_of(folder):
             runs.append(folder)
             children.clear()
         seen.add(folder.resolve())
@@ -87,31 +87,31 @@ def find_runs(path: Path) -> list[Path]:
     return runs
 
 
-def open_run(path: Path, hints: Hints) -> Subject:
-    if run := _our_run(path):
-        return _open_ours(run, hints)
+def open_run(path: Path, flags: RunFlags) -> SavedRun:
+    if run := _levodopa_run(path):
+        return _open_levodopa_run(run, flags)
     folder = dopamine_checkpoints.folder_of(path)
     assert folder, "`path` comes from find_runs."
-    return _open_dopamines(folder, hints)
+    return _open_dopamine_run(folder, flags)
 
 
-def _our_run(path: Path) -> RunDirectory | None:
+def _levodopa_run(path: Path) -> RunDirectory | None:
     run = RunDirectory.around(path)
     return run if run.run_json.exists() else None
 
 
-def _open_ours(run: RunDirectory, hints: Hints) -> Subject:
+def _open_levodopa_run(run: RunDirectory, flags: RunFlags) -> SavedRun:
     description = run.description()
     game, own = description["protocol"]["game"], description["settings"]
-    if hints.game and not game_names.same_game(hints.game, game):
-        raise SettingError(f"--game is {hints.game}, and the run in {run.root} played {game}.")
-    game_names.require_protocol(hints.game or "", description["protocol"])
+    if flags.game and not game_names.same_game(flags.game, game):
+        raise SettingError(f"--game is {flags.game}, and the run in {run.root} played {game}.")
+    game_names.require_protocol(flags.game or "", description["protocol"])
     with saved_agent.configured_as(
-        run, hints.gin_files, hints.gin_bindings, trust_code=hints.trust_code
+        run, flags.gin_files, flags.gin_bindings, trust_code=flags.trust_code
     ):
         agent = saved_agent.build_agent(run)
         dataset = gin.get_bindings("Runner").get("replay_dir")
-        if hints.gin_files or hints.gin_bindings:
+        if flags.gin_files or flags.gin_bindings:
             config = resolved_config.resolve({})
             changed = config.changes_from(own) | config.without_effect
             network = f"{type(agent.learner.network).__name__}."
@@ -120,11 +120,11 @@ def _open_ours(run: RunDirectory, hints: Hints) -> Subject:
                 for n in changed
                 if not n.startswith(network) and (n not in own or n in config.values)
             )
-    if hints.agent_name and dopamine_checkpoints.AGENT_NAMES.get(hints.agent_name) is not type(
+    if flags.agent_name and dopamine_checkpoints.AGENT_NAMES.get(flags.agent_name) is not type(
         agent
     ):
         raise SettingError(
-            f"--agent_name is {hints.agent_name}, and {run.root} has a {type(agent).__name__}."
+            f"--agent_name is {flags.agent_name}, and {run.root} has a {type(agent).__name__}."
         )
 
     checkpoints: dict[int, Path | None] = dict(run.weights_by_iteration())
@@ -132,25 +132,25 @@ def _open_ours(run: RunDirectory, hints: Hints) -> Subject:
         checkpoints[BEFORE_TRAINING] = run.weights("init")
     if paths := [path for path in checkpoints.values() if path]:
         # Bindings that do not fit the weights must fail before anything is written.
-        agent.learner.load_weights(first_that_opens(_our_weights, paths))
+        agent.learner.load_weights(first_that_opens(_read_weights, paths))
     divergence.warn(run)
     returns = _returns(lambda: metrics.read(run.metrics))
-    return Subject(
-        run.root, agent, game, checkpoints, _our_weights, returns, dataset and Path(dataset)
+    return SavedRun(
+        run.root, agent, game, checkpoints, _read_weights, returns, dataset and Path(dataset)
     )
 
 
-def _our_weights(path: Path) -> Tree:
+def _read_weights(path: Path) -> Tree:
     return storage.load_tree(path)["params"]
 
 
-def _open_dopamines(folder: Path, hints: Hints) -> Subject:
+def _open_dopamine_run(folder: Path, flags: RunFlags) -> SavedRun:
     files = dopamine_checkpoints.find(folder)
     weights = first_that_opens(dopamine_checkpoints.read_weights, list(files.values()))
     game, num_actions = dopamine_checkpoints.guess_game(weights), None
     with gin_state.Snapshot().in_force():
-        gin_files.load(hints.gin_files, hints.gin_bindings)
-        if name := hints.game:
+        gin_files.load(flags.gin_files, flags.gin_bindings)
+        if name := flags.game:
             create = (
                 atari_lib.create_atari_environment
                 if "conv_0" in weights
@@ -159,7 +159,7 @@ def _open_dopamines(folder: Path, hints: Hints) -> Subject:
             envs = EnvFactory(lambda: create(name))
             game, num_actions = envs.name, envs.num_actions
         agent = dopamine_checkpoints.build_agent(
-            weights, hints.agent_name, game, num_actions, hints.seed
+            weights, flags.agent_name, game, num_actions, flags.seed
         )
         _report_unused(
             f"{gin_state.short_name(name)}.{parameter}"
@@ -174,7 +174,7 @@ def _open_dopamines(folder: Path, hints: Hints) -> Subject:
 
     root = RunDirectory.around(folder).root
     returns = _returns(lambda: dopamine_logs.read(root, console.warn))
-    return Subject(
+    return SavedRun(
         root,
         agent,
         game,
@@ -193,5 +193,5 @@ def _returns(read: Callable[[], list[Tree]]) -> list[Tree]:
 
 
 def _report_unused(bindings: Iterable[str]) -> None:
-    if unused := [name for name in bindings if name.rsplit(".", 1)[-1] not in _SHAPING]:
+    if unused := [name for name in bindings if name.rsplit(".", 1)[-1] not in _AFFECT_FEATURES]:
         console.warn(f"These have no effect on the analysis: {', '.join(unused)}.")
