@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy.typing as npt
 from flax import linen as nn
 
-from agents.config.settings import Positive, PositiveCount, check_fields
+from agents.config.settings import Count, Positive, PositiveCount, check_fields
 from agents.networks import images, layers
 from agents.protocols import NetworkOutput
 
@@ -31,6 +31,7 @@ class Network(nn.Module):
     noisy: bool = False  # Dense layers add noise, except in evaluation.
     noise_sigma: Positive = 0.1  # Its first size, times the root of the fan-in.
     num_cosines: PositiveCount = 64  # In IQN's embedding.
+    first_cosine: Count = 1  # The lowest multiple of pi among their frequencies.
     compute_dtype: Literal["float32", "bfloat16"] = "float32"  # Weights stay float32.
     image_format: images.ImageFormat = images.BYTES
     if TYPE_CHECKING:  # Each subclass has its own default, and place among its arguments.
@@ -97,7 +98,8 @@ class Network(nn.Module):
         return []
 
     def _embed(self, levels: jax.Array, units: int) -> jax.Array:
-        cosines = jnp.cos(jnp.arange(1, self.num_cosines + 1) * jnp.pi * levels[..., None])
+        multiples = self.first_cosine + jnp.arange(self.num_cosines)
+        cosines = jnp.cos(multiples * jnp.pi * levels[..., None])
         layer = layers.Dense(units, self.initializer(), name="embedding")
         return nn.relu(layer(cosines.astype(self.compute_dtype)))
 

@@ -3,13 +3,23 @@
 import dataclasses
 import re
 import warnings
+from pathlib import Path
 from typing import Any
 
 from agents.config.settings import NonNegative, PositiveCount, check
 from replay.errors import SettingError, suggestion
+from runner.compat import gin_batch_rl
 from runner.compat import gin_vocabulary as theirs
 from runner.config.agent_names import AGENTS as OUR_AGENTS
-from runner.config.gin_statements import Binding, Import, Macro, Reference, Statement, replace_names
+from runner.config.gin_statements import (
+    PACKAGED_CONFIGS,
+    Binding,
+    Import,
+    Macro,
+    Reference,
+    Statement,
+    replace_names,
+)
 from runner.envs.gym_lib import INPUT_BOUNDS
 
 _CLASSES = theirs.AGENT_CLASSES | theirs.OTHER_CLASSES
@@ -17,6 +27,7 @@ _SHARED_NAMES = ("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", "create_op
 _FORKS = "If a fork added it, docs/extending.md shows how to bring it along."
 _OLD_REPLAY = "dopamine.replay_memory."
 _ATARI = "create_atari_environment"
+_AS_PRESET = PACKAGED_CONFIGS / "translation"  # Its name in `stored_settings.CHANGES`.
 
 
 def translate(statements: list[Statement]) -> tuple[list[Statement], list[str]]:
@@ -25,6 +36,7 @@ def translate(statements: list[Statement]) -> tuple[list[Statement], list[str]]:
     A file is Dopamine's if it imports from `dopamine`. What comes from elsewhere may use its
     names or ours. If there is no such file, and none of its agents is named, nothing changes.
     """
+    statements = gin_batch_rl.in_dopamines_words(statements)
     files = {s.file for s in statements if isinstance(s, Import) and _is_dopamines(s.module)}
     named = [s for s in statements if isinstance(s, Binding) and s.parameter == "agent_name"]
     if not files and not any(str(s.value) in theirs.AGENTS.keys() - OUR_AGENTS for s in named):
@@ -88,10 +100,10 @@ class _Source:
             f"{binding.where if binding else self._where}: {owner}.{parameter} {reason}"
         )
 
-    def bind(self, owner: str, scope: str = "", **values: Any) -> None:
+    def bind(self, owner: str, file: Path | None = None, **values: Any) -> None:
         for name, value in values.items():
             sources = (b.where for b in self._latest.values() if b.parameter == name)
-            self._made.append(Binding(next(sources, self._where), None, scope, owner, name, value))
+            self._made.append(Binding(next(sources, self._where), file, "", owner, name, value))
 
     def finish(self) -> tuple[list[Statement], list[str]]:
         """What was not taken is ours, or has no effect, or is a fork's."""
@@ -197,7 +209,7 @@ class _Translator:
         runner = "MaxEpisodeEvalRunner"
         if source.binds(runner) or self._agent is theirs.AGENTS["atari_100k"]:
             noops = self._number(runner, "max_noops", NonNegative)  # Its bound is exclusive.
-            source.bind(_ATARI, scope="eval", max_start_noops=max(noops - 1, 0))
+            source.bind(_ATARI, file=_AS_PRESET, max_start_noops=max(noops - 1, 0))
             source.bind(
                 "Runner",
                 create_eval_environment_fn=Reference(f"eval/{_ATARI}"),
@@ -249,9 +261,7 @@ class _Translator:
     def _tensorflow_optimizer(self) -> None:
         source, reference = self._source, self._settings.pop("optimizer")
         if reference is None:
-            is_dqn = self._agent.name == "dqn"
-            values = theirs.TF_DQN_OPTIMIZER if is_dqn else theirs.TF_RAINBOW_OPTIMIZER
-            source.bind("create_optimizer", **values)
+            source.bind("create_optimizer", **theirs.TF_OPTIMIZERS[self._agent.name])
             return
         owner = _last(reference.name) if isinstance(reference, Reference) else None
         if owner not in ("AdamOptimizer", "RMSPropOptimizer"):
@@ -269,6 +279,9 @@ class _Translator:
         settings, name = self._settings, self._agent.name
         if settings.pop("data_augmentation", False):
             raise self._refuse("data_augmentation", "is True, and no agent here augments images.")
+        if settings.pop("transform_strategy", "STOCHASTIC") != "STOCHASTIC":
+            reason = "must be 'STOCHASTIC', which is REM: no agent here trains each head alone."
+            raise self._refuse("transform_strategy", reason)
         settings["updates_per_period"] = settings.pop("num_updates_per_train_step", 1)
         if not self._is_jax:
             settings["loss_type"] = "huber"

@@ -85,6 +85,23 @@ AGENT_CLASSES: dict[str, Defaults] = {
     | {"mse_loss": False, "num_updates_per_train_step": 1, "seed": None}
     | {"epsilon_fn": _SCHEDULE["epsilon_fn"]},
     "Atari100kRainbowAgent": _FULL | {"data_augmentation": False, "mse_loss": False, "seed": None},
+    # The two that batch_rl adds.
+    "TFQuantileAgent": _NATURE_SCHEDULE
+    | _RAINBOW
+    | {"kappa": 1.0, "num_atoms": 200, "replay_scheme": "prioritized", "optimizer": None},
+    "MultiHeadDQNAgent": _SCHEDULE
+    | _RAINBOW
+    | {"num_heads": 1, "transform_strategy": "IDENTITY", "optimizer": None},
+}
+
+# What TensorFlow's agents use if `optimizer` is not bound, as our `create_optimizer.*`.
+_RMSPROP: Defaults = {"name": "rmsprop", "learning_rate": 2.5e-4, "beta2": 0.95, "eps": 1e-5}
+_RMSPROP |= {"centered": True, "initial_mean_square": 1.0}
+_ADAM: Defaults = {"name": "adam", "learning_rate": 2.5e-4, "eps": 3.125e-4}
+TF_OPTIMIZERS = {
+    **dict.fromkeys(("dqn", "rem"), _RMSPROP),
+    **dict.fromkeys(("rainbow", "implicit_quantile"), _ADAM),
+    "quantile": _ADAM | {"learning_rate": 5e-5},
 }
 
 
@@ -113,6 +130,8 @@ AGENTS = {
         ("ImplicitQuantileAgent", *_TF_RAINBOW),
         "WrappedPrioritizedReplayBuffer",
     ),
+    "quantile": Agent("quantile", ("TFQuantileAgent",), "WrappedPrioritizedReplayBuffer"),
+    "rem": Agent("rem", ("MultiHeadDQNAgent",), "WrappedReplayBuffer"),
     "rainbow": Agent("rainbow", _TF_RAINBOW, "WrappedPrioritizedReplayBuffer"),
     "dqn": Agent("dqn", ("DQNAgent",), "WrappedReplayBuffer"),
 }
@@ -148,14 +167,6 @@ OTHER_CLASSES: dict[str, Defaults] = {
     "Checkpointer": {},
     "Logger": {},
 }
-
-# What TensorFlow's agents use if `optimizer` is not bound, as our `create_optimizer.*`.
-TF_DQN_OPTIMIZER: Defaults = {"name": "rmsprop", "learning_rate": 2.5e-4, "beta2": 0.95} | {
-    "eps": 1e-5,
-    "centered": True,
-    "initial_mean_square": 1.0,
-}
-TF_RAINBOW_OPTIMIZER: Defaults = {"name": "adam", "learning_rate": 2.5e-4, "eps": 3.125e-4}
 
 SAME_HERE = ("Runner", "ReplayBuffer", "create_agent", "create_gym_environment")
 

@@ -63,7 +63,7 @@ def keep_stored_settings(run: RunDirectory) -> None:
     if not run.run_json.exists():
         return
     presets, kept = {preset for preset, _ in gin_state.from_presets.values()}, []
-    for name, change in stored_settings.outdated(run.description()).items():
+    for name, change in stored_settings.outdated(run.description()):
         (binding,) = gin_statements.read([], [f"{name} = {change.earlier}"])
         assert isinstance(binding, Binding)
         if change.preset in (None, *presets) and not _is_bound_by_user(binding):

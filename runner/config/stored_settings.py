@@ -34,6 +34,17 @@ CHANGES = [
     Change("create_agent.channels_first", "False", matters=_may_have_channels_first),
     Change("Resets.keep_count", "True"),
     Change("create_optimizer.count_per", "'optimizer'", "dqn_resets.gin"),
+    Change("ReDo.period", "1000", "dqn_redo.gin"),
+    Change("ReDo.batch_size", "64", "dqn_redo.gin"),
+    Change("PQNAgent.epsilon_eval", "0.001", "pqn.gin"),
+    Change("PrioritizedReplayBuffer.priority_beta", "0.0", "btr.gin"),
+    Change("PrioritizedReplayBuffer.priority_epsilon", "1e-10", "btr.gin"),
+    Change("ImpalaNetwork.first_cosine", "1", "btr.gin"),
+    *(
+        Change(f"{scope}create_atari_environment.max_start_noops", earlier, preset)
+        for scope, earlier in [("", "0"), ("eval/", "29")]
+        for preset in ("der.gin", "translation")
+    ),
 ]
 
 
@@ -43,10 +54,10 @@ def completed(description: Tree) -> dict[str, str]:
     return added | description["settings"]
 
 
-def outdated(description: Tree) -> dict[str, Change]:
-    """The settings, by scoped name, at which a run still has the earlier value."""
+def outdated(description: Tree) -> list[tuple[str, Change]]:
+    """The settings, with their scopes, at which a run still has the earlier value."""
     settings = completed(description)
-    return {n: change for n, change in _changes_since(description) if settings[n] == change.earlier}
+    return [(name, c) for name, c in _changes_since(description) if settings[name] == c.earlier]
 
 
 def _changes_since(description: Tree) -> Iterator[tuple[str, Change]]:

@@ -79,8 +79,9 @@ def test_adaptive_pooling_takes_overlapping_windows():
     np.testing.assert_array_equal(pooled[0, ..., 0], -(11 * starts[:, None] + starts))
 
 
-def test_dueling_and_the_cosine_embedding_by_hand():
-    network = agents.MLPNetwork((3,), 1, 5, dueling=True, num_cosines=4)
+@pytest.mark.parametrize("multiples", [[1, 2, 3, 4], [0, 1, 2, 3]])
+def test_dueling_and_the_cosine_embedding_by_hand(multiples):
+    network = agents.MLPNetwork((3,), 1, 5, dueling=True, num_cosines=4, first_cosine=multiples[0])
     states, levels = normal(2, 6, 1), np.array([[0.1, 0.7], [0.4, 0.9]], np.float32)
     params = jax.tree.map(
         lambda x: normal(*x.shape), jax.eval_shape(network.init, KEY, states, levels)["params"]
@@ -89,7 +90,7 @@ def test_dueling_and_the_cosine_embedding_by_hand():
     def dense(name, x):
         return x @ params[name]["kernel"] + params[name]["bias"]
 
-    embedding = dense("embedding", np.cos(np.pi * levels[..., None] * [1, 2, 3, 4])).clip(0)
+    embedding = dense("embedding", np.cos(np.pi * levels[..., None] * multiples)).clip(0)
     hidden = dense("dense_0", states[:, None, :, 0] * embedding).clip(0)
     advantages = dense("head", hidden)
     expected = dense("value_head", hidden) + advantages - advantages.mean(-1, keepdims=True)
@@ -169,6 +170,6 @@ def test_a_gpu_is_asked_for_deterministic_kernels_by_a_name_that_xla_knows(monke
 @pytest.mark.parametrize("count_per", ["layer", "weight"])
 def test_separate_counts_change_no_step(name, count_per):
     gradients = [2, -1, 3, 1, -2, 1, 4]
-    expected = steps(getattr(optax, name)(0.1, eps=1e-3), gradients)
-    ours = create_optimizer(name, 0.1, eps=1e-3, count_per=count_per)
+    expected = steps(getattr(optax, name)(0.1, 0.5, 0.9, 1e-3), gradients)
+    ours = create_optimizer(name, 0.1, 0.5, 0.9, 1e-3, count_per=count_per)
     np.testing.assert_allclose(steps(ours, gradients), expected, rtol=1e-5)

@@ -111,7 +111,7 @@ def test_a_file_runs_unchanged_and_its_config_is_the_translation(capsys):
                 "RainbowAgent.epsilon_train": 0,
                 "NatureNetwork.noisy": True,
                 "Runner.evaluation_episodes": 100,
-                "eval/create_atari_environment.max_start_noops": 29,
+                "create_atari_environment.max_start_noops": 29,
                 "create_atari_environment.terminal_on_life_loss": True,
                 "ReplayBuffer.replay_capacity": 77,
                 "PrioritizedReplayBuffer.priority_alpha": 0.25,
