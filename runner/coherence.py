@@ -6,6 +6,7 @@ Example:
   python -m runner.coherence --checkpoint_dir=runs/rainbow/Pong/seed_0
 """
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,6 +29,7 @@ _SAMPLING_FLAGS = ("replay_dir", "run_number", "num_buffers", "replay_capacity")
 def _flags() -> flags.FlagValues:
     values = cli.Flags()
     values.text("checkpoint_dir", "A run, ours or Dopamine's, or a folder of runs.")
+    values.text("out", "A folder for the results. Default: coherence, inside each run.")
     values.text(
         "replay_dir", "A run, a folder of shards or a dataset's root. Default: the run's own."
     )
@@ -60,11 +62,13 @@ def _analyse_all(options: flags.FlagValues) -> None:
         if options[name].present:
             console.warn(f"--{name} has no effect with these flags.")
 
-    runs = saved_run.find_runs(cli.path(options.checkpoint_dir))
+    top = cli.path(options.checkpoint_dir)
+    runs = saved_run.find_runs(top)
     failed = []
     for run in runs:
         try:
-            _analyse(run, options)
+            out = cli.path(options.out) / run.relative_to(top) if options.out else None
+            _analyse(run, out, options)
         except UserError as error:
             if len(runs) == 1:
                 raise
@@ -76,12 +80,17 @@ def _analyse_all(options: flags.FlagValues) -> None:
         )
 
 
-def _analyse(path: Path, options: flags.FlagValues) -> None:
+def _analyse(path: Path, out: Path | None, options: flags.FlagValues) -> None:
     console.say(f"Analysing {path}")
+    if out is None:
+        _require_writable(out := path / "coherence")
     run_flags = saved_run.RunFlags(
         options.agent_name, options.game, *cli.gin_inputs(options), options.seed, options.trust_code
     )
     run = saved_run.open_run(path, run_flags)
+
+    if options.residual_td and run.gamma not in (None, options.gamma):
+        console.warn(f"--gamma is {options.gamma}, and the run was trained with {run.gamma}.")
 
     choice = StateChoice(
         count=options.batch_size if options["batch_size"].present else None,
@@ -93,16 +102,22 @@ def _analyse(path: Path, options: flags.FlagValues) -> None:
         replay_capacity=options.replay_capacity,
         seed=options.seed,
     )
-    states = choice.states(path, run, residual=options.residual_td)
+    states = choice.states(out, run, residual=options.residual_td)
 
     gamma = options.gamma if options.residual_td else None
-    results = Results(path, len(states), residual=options.residual_td)
+    results = Results(out, len(states), residual=options.residual_td)
     analysis = CheckpointAnalysis(run, states, results, gamma)
     basis = {"states": states.digest(), "gamma": gamma, "network": run.describe_network()}
     with writing_to(results.folder, f".{results.prefix}lock"):
-        results.begin(states, choice.source(run), basis)
+        results.begin(states, choice.source(run), basis, run.training_id())
         table.show(analysis.run(options.checkpoint_every))
     print(f"The plot is {results.path('diagnostics.png')}")
+
+
+def _require_writable(folder: Path) -> None:
+    present = folder if folder.exists() else folder.parent
+    if not os.access(present, os.W_OK):
+        raise SettingError(f"Cannot write to {present}. Name a folder for the results with --out.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

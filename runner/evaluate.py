@@ -72,6 +72,8 @@ def _evaluate(options: flags.FlagValues) -> None:
             raise SettingError(f"--game has no effect: this run's own function makes {envs.name}.")
         require_protocol(cli.unquote(options.game or ""), envs.describe())
         agent_factory.require_same_spaces(agent, envs)
+        if (trained_on := run.description()["protocol"]["game"]) != envs.name:
+            console.warn(f"The agent was trained on {trained_on}, and plays {envs.name}.")
         if options.video:
             video.require_recordable(cli.path(options.video), envs)
 
@@ -84,6 +86,12 @@ def _evaluate(options: flags.FlagValues) -> None:
         is_partial = not rule.leading
         if is_partial:
             console.warn(f"No episode ended in {options.steps:,} steps. This is the return so far.")
+        cap = flag_bindings.runner_setting("max_steps_per_episode")
+        if truncated := episodes.lengths.count(cap):
+            console.warn(
+                f"{truncated} of {len(episodes.lengths)} episodes were cut off at {cap:,} steps, "
+                "the run's Runner.max_steps_per_episode."
+            )
         result = {
             "game": envs.name,
             "iteration": weights["iteration"],
@@ -91,6 +99,7 @@ def _evaluate(options: flags.FlagValues) -> None:
             "seed": options.seed,
             **summarise(episodes.returns),
             "partial": is_partial,
+            "truncated": truncated,
             "diverged": divergence.describe(run) is not None,
             **episodes._asdict(),
         }

@@ -95,6 +95,19 @@ def snapshot(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
+def refuse(monkeypatch, function, name):
+    """Denies `function` the paths that end in `name`. File modes would not bind root."""
+    owner, attribute = function
+    allowed = getattr(owner, attribute)
+
+    def guarded(path, *args, **kwargs):
+        if str(path).endswith(name):
+            raise PermissionError(13, "Permission denied", str(path))
+        return allowed(path, *args, **kwargs)
+
+    monkeypatch.setattr(owner, attribute, guarded)
+
+
 def flip_a_bit(path, at=0.7):
     data = bytearray(path.read_bytes())
     data[int(len(data) * at)] ^= 1

@@ -29,27 +29,28 @@ _FILES = (
 
 
 class Results:
-    def __init__(self, run: Path, num_states: int, *, residual: bool) -> None:
-        self.folder = run / "coherence" / f"batch_size_{num_states}"
+    def __init__(self, parent: Path, num_states: int, *, residual: bool) -> None:
+        self.folder = parent / f"batch_size_{num_states}"
         self.prefix = "residual_" if residual else ""
 
     def path(self, name: str) -> Path:
         return self.folder / f"{self.prefix}{name}"
 
-    def begin(self, states: States, source: Tree, basis: Tree) -> None:
+    def begin(self, states: States, source: Tree, basis: Tree, training_id: str) -> None:
         """Saves the states, their `source`, and the `basis`: all that the results depend on.
 
-        Results on another basis are moved aside, and come back when it is asked for again.
+        Results on another basis, or of another run, are moved aside until they are asked for.
         """
-        if _read_settings(self.path("settings.json")).get("basis") != basis:
+        if not _has(self.path("settings.json"), "basis", basis, training_id):
             self._move_aside()
-            for settings in self.folder.glob(f"{self.prefix}earlier_*/{self.prefix}settings.json"):
-                if _read_settings(settings).get("basis") == basis:
-                    self._move(settings.parent, self.folder)
+            for earlier in self.folder.glob(f"{self.prefix}earlier_*/{self.prefix}settings.json"):
+                if _has(earlier, "basis", basis, training_id):
+                    self._move(earlier.parent, self.folder)
                     break
         if not states.are_in(self.path("states.npz")):
             states.save(self.path("states.npz"))
-        storage.save_json(self.path("settings.json"), {"source": source, "basis": basis})
+        settings = {"source": source, "basis": basis, "training_id": training_id}
+        storage.save_json(self.path("settings.json"), settings)
 
     def _move_aside(self) -> None:
         if not any(self.path(name).exists() for name in _FILES if name != "states.npz"):
@@ -57,7 +58,9 @@ class Results:
         candidates = (self.path(f"earlier_{number}") for number in itertools.count(1))
         aside = next(path for path in candidates if not any(path.glob("*")))
         self._move(self.folder, aside)
-        console.say(f"The results that were here have other settings. They are now in {aside}")
+        console.say(
+            f"Results of other settings, or of another run, were here. They are now in {aside}"
+        )
 
     def _move(self, source: Path, target: Path) -> None:
         for name in (self.prefix + name for name in _FILES):
@@ -105,27 +108,28 @@ class Results:
 
 
 def saved_states_files(
-    run: Path, sizes: Container[int], source: Tree, *, residual: bool
+    parent: Path, sizes: Container[int], source: Tree, training_id: str, *, residual: bool
 ) -> Iterator[Path]:
     """The states that earlier calls drew from `source`, this mode's before the other's."""
-    present = storage.numbered_files(run / "coherence", "batch_size_{}")
+    present = storage.numbered_files(parent, "batch_size_{}")
     for size in (size for size in reversed(present) if size in sizes):
         for mode in (residual, not residual):
-            results = Results(run, size, residual=mode)
+            results = Results(parent, size, residual=mode)
             for folder in (results.folder, *sorted(results.folder.glob("*earlier_*"))):
-                if (
-                    _read_settings(folder / f"{results.prefix}settings.json").get("source")
-                    == source
-                ):
+                if _has(folder / f"{results.prefix}settings.json", "source", source, training_id):
                     yield folder / f"{results.prefix}states.npz"
 
 
-def _read_settings(path: Path) -> Tree:
+def _has(path: Path, name: str, value: Tree, training_id: str) -> bool:
+    """Whether a settings.json has that entry, and is of that run. Release 0.2.0 named no run."""
     if not path.exists():
-        return {}
+        return False
     try:
         with storage.loaded_json(path) as settings:
-            return settings
+            return (settings[name], settings.get("training_id", training_id)) == (
+                value,
+                training_id,
+            )
     except DamagedFileError:
         console.warn(f"{path} is damaged, so the results beside it are not used.")
-        return {}
+        return False

@@ -31,6 +31,7 @@ BEFORE_TRAINING = -1
 
 # Beside a network's own settings, only these change what the analysis finds.
 _AFFECT_FEATURES = ("network", "stack_size", "num_atoms", "vmin", "vmax", "input_bounds")
+_FIRST_ITERATION = ("elapsed_seconds", "train_steps_per_second", "train_average_return")
 _SIZES = ("output_shape", "num_layers", "hidden_units", "input_bounds")
 
 
@@ -54,7 +55,21 @@ class SavedRun:
     checkpoints: dict[int, Path | None]  # None is a fresh initialisation, which has no file.
     read_weights: Callable[[Path], Tree]
     returns: list[Tree]  # Rows like those of metrics.jsonl.
-    dataset: Path | None = None  # What an offline run was trained on.
+    dataset: Path | None = None  # What an offline run was trained on,
+    dataset_run: str | None = None  # and which of that dataset's runs.
+    gamma: float | None = None  # Dopamine's checkpoints do not record it.
+
+    def training_id(self) -> str:
+        """Text that tells this run from another that had its folder, and outlasts a resume."""
+        first = self.returns[0] if self.returns else {}
+        return " ".join(str(first.get(name)) for name in _FIRST_ITERATION)
+
+    def warn_if_other_game(self, game: str | None, source: Path) -> None:
+        """For a `game` that only a path suggests, or an agent whose own only a path suggests."""
+        played = self.game or game_names.game_in_path(self.root.resolve())
+        if game and played and not game_names.same_game(game, played):
+            verb = "played" if self.game else "seems to have played"
+            console.warn(f"{source} names {game}, and the agent {verb} {played}.")
 
     def describe_network(self) -> Tree:
         """The network's settings, which can change the features of the same weights."""
@@ -73,18 +88,26 @@ def find_runs(path: Path) -> list[Path]:
         hint = " Name the run's directory, not one of its files." if path.exists() else ""
         raise MissingFileError(f"There is no directory {path}.{hint}")
     runs, seen = [], set()
-    for name, children, _ in os.walk(path, followlinks=True):
+    for name, children, _ in os.walk(path, onerror=_warn_unreadable, followlinks=True):
         children.sort()
         folder = Path(name)
         if folder.resolve() in seen:
             children.clear()
-        elif _levodopa_run(folder) or dopamine_checkpoints.folder_of(folder):
-            runs.append(folder)
-            children.clear()
+        else:
+            try:
+                if _levodopa_run(folder) or dopamine_checkpoints.folder_of(folder):
+                    runs.append(folder)
+                    children.clear()
+            except OSError as error:
+                _warn_unreadable(error)
         seen.add(folder.resolve())
     if not runs:
         raise MissingFileError(f"{path} holds no run: no run.json, and no ckpt.N of Dopamine's.")
     return runs
+
+
+def _warn_unreadable(error: OSError) -> None:
+    console.warn(f"{error.filename} cannot be read ({error.strerror}), and is left out.")
 
 
 def open_run(path: Path, flags: RunFlags) -> SavedRun:
@@ -92,7 +115,9 @@ def open_run(path: Path, flags: RunFlags) -> SavedRun:
         return _open_levodopa_run(run, flags)
     folder = dopamine_checkpoints.folder_of(path)
     assert folder, "`path` comes from find_runs."
-    return _open_dopamine_run(folder, flags)
+    opened = _open_dopamine_run(folder, flags)
+    opened.warn_if_other_game(game_names.game_in_path(opened.root.resolve()), opened.root)
+    return opened
 
 
 def _levodopa_run(path: Path) -> RunDirectory | None:
@@ -136,7 +161,15 @@ def _open_levodopa_run(run: RunDirectory, flags: RunFlags) -> SavedRun:
     divergence.warn(run)
     returns = _returns(lambda: metrics.read(run.metrics))
     return SavedRun(
-        run.root, agent, game, checkpoints, _read_weights, returns, dataset and Path(dataset)
+        run.root,
+        agent,
+        game,
+        checkpoints,
+        _read_weights,
+        returns,
+        dataset=dataset and Path(dataset),
+        dataset_run=own.get("OfflineData.run_number", "").strip("'"),
+        gamma=agent.gamma,
     )
 
 

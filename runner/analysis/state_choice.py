@@ -9,6 +9,7 @@ from runner.analysis import states
 from runner.analysis.results import saved_states_files
 from runner.analysis.saved_run import SavedRun
 from runner.analysis.states import States
+from runner.envs.game_names import find_game
 from runner.output import console
 from runner.runs import replay_folder
 
@@ -42,11 +43,14 @@ class StateChoice:
         }
 
     def states(self, folder: Path, run: SavedRun, *, residual: bool) -> States:
+        """The states for `run`, whose earlier results are in `folder`."""
         if self.file:
             return self._sized(self._load(self.file, run))
         # A live run's replay moves on, so the states of an earlier call are taken up again.
         sizes = [self.count] if self.count else range(DEFAULT_COUNT + 1)
-        for path in saved_states_files(folder, sizes, self.source(run), residual=residual):
+        for path in saved_states_files(
+            folder, sizes, self.source(run), run.training_id(), residual=residual
+        ):
             try:
                 return self._sized(self._load(path, run))
             except (DamagedFileError, MissingFileError) as error:
@@ -58,10 +62,12 @@ class StateChoice:
     def _load(self, path: Path, run: SavedRun) -> States:
         loaded = states.load(path)
         loaded.require_fit(run.agent, run.game, path)
+        run.warn_if_other_game(find_game(loaded.game), path)
         return loaded
 
     def _sample(self, run: SavedRun) -> States:
-        run_number = self.run_number or run.root.resolve().name.rsplit("_", 1)[-1]
+        trained_on = None if self.replay_dir else run.dataset_run
+        run_number = self.run_number or trained_on or run.root.resolve().name.rsplit("_", 1)[-1]
         choice = replay_folder.choose(
             self.replay_dir or run.dataset or run.root, run.game, run_number
         )
@@ -72,8 +78,7 @@ class StateChoice:
         console.say(f"Drawing states from {choice.folder}")
         return states.sample(
             choice,
-            run.agent,
-            run.game,
+            run,
             count=self.count or DEFAULT_COUNT,
             num_buffers=self.num_buffers,
             replay_capacity=self.replay_capacity,

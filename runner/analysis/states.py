@@ -20,6 +20,8 @@ from replay.errors import (
     first_that_opens,
 )
 from replay.fixed_replay_buffer import FixedReplayBuffer
+from runner.analysis.saved_run import SavedRun
+from runner.envs.game_names import game_in_path
 from runner.output import console
 from runner.runs.replay_folder import ReplayChoice, require_action, require_game
 
@@ -107,8 +109,7 @@ def random_states(agent: BaseAgent, count: int, seed: int) -> States:
 
 def sample(
     choice: ReplayChoice,
-    agent: BaseAgent,
-    game: str | None,
+    run: SavedRun,
     *,
     count: int,
     num_buffers: int,
@@ -116,7 +117,7 @@ def sample(
     seed: int,
 ) -> States:
     """A sample of `count` transitions without replacement, or all if there are fewer."""
-    found = shards.find_shards(choice.folder)
+    agent, game, found = run.agent, run.game, shards.find_shards(choice.folder)
 
     def open_by(suffix: int) -> tuple[FixedReplayBuffer, str | None]:
         """The replay and its game, going by one shard's layout."""
@@ -137,6 +138,7 @@ def sample(
 
     warn = console.warn if choice.newest_only else None
     replay, its_game = first_that_opens(open_by, sorted(found, reverse=True), warn)
+    run.warn_if_other_game(its_game or game_in_path(choice.folder.resolve()), choice.folder)
     # Frequent saves make segments that are far smaller than a dataset's shards.
     is_own = any(isinstance(shard, shards.OwnShard) for shard in found.values())
     while is_own and replay.count_transitions() < count and num_buffers < len(found):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -19,6 +20,16 @@ def find_game(name: str) -> str | None:
     """MsPacman, for any of `MsPacman`, `ms_pacman` and `ALE/MsPacman-v5`."""
     bare = re.sub(rf"^ale/|{_GYMNASIUM_SUFFIX}|[\W_]", "", name.lower())
     return next((game for game in ROM_IDS if game.lower() == bare), None)
+
+
+def game_in_path(path: Path) -> str | None:
+    """The game that the innermost folder names in up to three words, as in `dqn_ms_pacman_1`."""
+    for part in reversed(path.parts):
+        words = re.split(r"[\W_]+", part)
+        phrases = ("_".join(words[i : i + n]) for n in (3, 2, 1) for i in range(len(words) - n + 1))
+        if game := next(filter(None, map(find_game, phrases)), None):
+            return game
+    return None
 
 
 def same_game(name: str, other: str) -> bool:

@@ -14,7 +14,7 @@ from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError, UserError
 from runner.compat import logs as dopamine_logs
 from runner.config import stored_settings
-from runner.envs.game_names import find_game
+from runner.envs.game_names import find_game, game_in_path
 from runner.output import metrics
 from runner.reporting import analyses
 from runner.reporting.analyses import column
@@ -218,8 +218,7 @@ def _dopamine_run(folder: Path, origin: Path, notes: list[str]) -> Run:
     if not rows:
         raise MissingFileError(f"{folder} has logged no iteration.")
     place = Path(os.path.relpath(folder.resolve(), origin))
-    named = (find_game(word) for part in reversed(folder.resolve().parts) for word in _words(part))
-    game = next(filter(None, named), None)
+    game = game_in_path(folder.resolve())
     steps = column(rows, "train_steps")
     frames = np.cumsum(steps * (4 if game else 1))
     if not np.isfinite(frames).all():
@@ -228,7 +227,7 @@ def _dopamine_run(folder: Path, origin: Path, notes: list[str]) -> Run:
     with np.errstate(all="ignore"):
         hours = np.cumsum(steps / column(rows, "train_steps_per_second")) / 3600
     label = _shared_part(place, game)
-    if game and not any(find_game(word) for part in place.parts for word in _words(part)):
+    if game and not game_in_path(place):
         notes.append(f"{folder} is taken for {game}, after a folder above it.")
     if game is None:
         notes.append(f"The path {folder} names no Atari game, so it is shown under its own name.")
@@ -236,12 +235,6 @@ def _dopamine_run(folder: Path, origin: Path, notes: list[str]) -> Run:
     return Run(
         str(folder), f"Dopamine {label}".rstrip(" ."), game or str(label), frames, hours, series
     )
-
-
-def _words(name: str) -> list[str]:
-    """Up to three neighbouring words, the longest first: `dqn_ms_pacman_1` names a game."""
-    words = re.split(r"[\W_]+", name)
-    return ["_".join(words[i : i + n]) for n in (3, 2, 1) for i in range(len(words) - n + 1)]
 
 
 def _shared_part(path: Path, game: str | None) -> Path:

@@ -1,6 +1,7 @@
 """Rebuilds the agent of a run, with the settings and weights that it saved."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -17,7 +18,7 @@ from runner.config import gin_files, gin_statements, user_code
 from runner.config.agent_factory import create_agent
 from runner.output import console
 from runner.runs import checkpoints, divergence
-from runner.runs.run_directory import RunDirectory
+from runner.runs.run_directory import CHANGEABLE, RunDirectory
 
 _NOT_FOR_ACTING = (
     "environment_fn",
@@ -66,7 +67,21 @@ def configured_as(
             untrusted=None if trust_code else run.root,
         )
         user_code.warn_of_edits(run, gin_state.imports)
+        _warn_of_edited_config(run)
         yield
+
+
+def _warn_of_edited_config(run: RunDirectory) -> None:
+    """An edit is heeded, but the results would pass for those of the settings in run.json."""
+    text = run.config.read_text("utf-8", "replace")
+    bound = dict(re.findall(r"^([\w./]+) *= *(.*?)(?: +#[^'\"\n]*)? *$", text, re.MULTILINE))
+    edits = [
+        f"{name} was {trained}, and is {bound.get(name, 'unbound')}"
+        for name, trained in run.description()["settings"].items()
+        if name not in CHANGEABLE and trained != bound.get(name) and not trained.startswith("<")
+    ]
+    if edits:
+        console.warn(f"{run.config} was edited after training: {'; '.join(edits)}.")
 
 
 def require_saved(run: RunDirectory, matters: Callable[[str], bool]) -> None:

@@ -173,3 +173,21 @@ def test_a_record_holds_the_scored_episodes_with_returns_and_estimates(capsys):
         returns = rows["discounted_return"]
         np.testing.assert_allclose(returns[:-1], 1 + 0.99 * returns[1:])
         assert (returns[-1] == pytest.approx(1)) != rows["truncated"][-1]
+
+
+def test_what_makes_a_score_unlike_the_runs_own_is_said(weights_only, capsys):
+    def warnings(*flags):
+        assert evaluate.main(["--checkpoint_dir=run", "--episodes=2", "--json", *flags]) == 0
+        printed = capsys.readouterr()
+        return json.loads(printed.out), printed.err
+
+    config = shutil.copytree(weights_only, Path("run")) / "config.gin"
+    result, errors = warnings()
+    assert (result["truncated"], errors) == (0, "")
+    assert "was trained on CartPole-v1, and plays CartPole-v0" in warnings("--game=CartPole-v0")[1]
+
+    config.write_text(config.read_text() + "Runner.max_steps_per_episode = 3  # Quicker.\n")
+    result, errors = warnings()
+    assert result["truncated"] == 2
+    assert "Runner.max_steps_per_episode was 200, and is 3" in errors
+    assert "2 of 2 episodes were cut off at 3 steps" in errors

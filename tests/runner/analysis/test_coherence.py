@@ -1,3 +1,5 @@
+import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -16,6 +18,7 @@ from tests.helpers import (
     finish,
     flip_a_bit,
     metrics,
+    refuse,
     snapshot,
     start,
     train_cartpole,
@@ -311,3 +314,71 @@ def test_killed_midway_and_called_again_it_writes_the_same_files(run):
     assert 20 < len(killed["coherence.npy"]) < 61
     analyse("killed")
     assert snapshot(killed.folder) == snapshot(unbroken.folder)
+
+
+def test_a_read_only_run_is_refused_and_out_takes_its_results(run, no_plots, capsys, monkeypatch):
+    # File modes do not bind root, who may be running the tests.
+    monkeypatch.setattr(os, "access", lambda path, mode: "run_3" not in Path(path).parts)
+    before = snapshot(run)
+    assert attempt(run) == 1
+    assert (
+        "Cannot write to run_3. Name a folder for the results with --out."
+        in capsys.readouterr().err
+    )
+    assert attempt(run, "--out=one/coherence") == 0
+    assert snapshot(run) == before
+
+    for name in ("a/seed_0", "b/seed_0"):
+        shutil.copytree(run, f"sweep/{name}")
+    assert attempt("sweep", "--out=many") == 0
+    files = sorted(Path("many").rglob("coherence.npy"))
+    assert [str(path.parent) for path in files] == [f"many/{n}/seed_0/batch_size_64" for n in "ab"]
+    np.testing.assert_array_equal(np.load(files[0]), Output("one")["coherence.npy"])
+
+
+def test_another_run_in_the_same_place_inherits_neither_results_nor_states(run, no_plots):
+    earlier = analyse(run)["states.npz"]["state"]
+    other = train_cartpole("other", "Runner.seed = 1")
+    other.joinpath("checkpoints/weights.1.safetensors").unlink()
+    shutil.move(run / "coherence", other)
+    output = analyse(other)
+    assert output["checkpoints.npy"].tolist() == [-1, 0, 2]
+    assert not np.array_equal(output["states.npz"]["state"], earlier)
+
+
+def test_results_from_before_runs_were_told_apart_are_still_used(run, diagnosed):
+    path = analyse(run).folder / "settings.json"
+    settings = json.loads(path.read_text())
+    storage.save_json(path, {name: settings[name] for name in ("source", "basis")})
+    shutil.rmtree(run / "replay")
+    analyse(run)
+    assert len(diagnosed) == 8
+
+
+def test_a_gamma_that_is_not_the_runs_is_named(run, no_plots, capsys):
+    analyse(run, "--residual_td", "--checkpoint_every=7")
+    assert "--gamma" not in capsys.readouterr().err
+    analyse(run, "--residual_td", "--checkpoint_every=7", "--gamma=0.9")
+    assert "--gamma is 0.9, and the run was trained with 0.99" in capsys.readouterr().err
+
+
+def test_an_offline_run_is_analysed_on_the_datasets_run_that_it_trained_on(no_plots):
+    for number in (1, 2):
+        frames = np.full((100, 4, 1), float(number))
+        write_shard(Path(f"data/CartPole-v1/{number}/replay_logs"), 0, frames)
+    bindings = ["Runner.replay_dir = 'data'", "OfflineData.run_number = 2"]
+    run = train_cartpole("seed_1", *bindings, "Runner.num_iterations = 0")
+    assert np.unique(analyse(run)["states.npz"]["state"]) == [2]
+
+
+def test_unreadable_files_and_folders_are_named(run, no_plots, capsys, monkeypatch):
+    for name in "abc":
+        shutil.copytree(run, f"sweep/{name}")
+    refuse(monkeypatch, (os, "scandir"), "sweep/a")
+    refuse(monkeypatch, (Path, "open"), "b/run.json")
+    refuse(monkeypatch, (Path, "open"), "c/metrics.jsonl")
+    assert attempt("sweep", "--checkpoint_every=7") == 1
+    errors = capsys.readouterr().err
+    for words in ("sweep/a cannot be read", "b/run.json", "c/metrics.jsonl", "analysed: sweep/b."):
+        assert words in errors
+    assert Output("sweep/c")["checkpoints.npy"].tolist() == [-1, 6]

@@ -150,3 +150,14 @@ def test_each_atari_agent_is_rebuilt_from_its_checkpoint(preset, name):
     rebuilt.learner.load_weights(weights)
     assert (type(rebuilt), rebuilt.output_shape) == (type(original), original.output_shape)
     np.testing.assert_equal(rebuilt.learner.weights(), original.learner.weights())
+
+
+def test_a_game_that_a_path_contradicts_is_named(capsys):
+    write_checkpoint(0, cartpole(2))
+    for name in ("Qbert", "Pong"):
+        write_shard(Path(name, "checkpoints"), 0, np.random.default_rng(0).normal(size=(99, 4, 1)))
+    analyse("run", "--replay_dir=Qbert")
+    assert "Qbert/checkpoints names Qbert, and the agent played CartPole" in capsys.readouterr().err
+    Path("run").rename("dqn_pong_1")
+    analyse("dqn_pong_1", "--game=CartPole-v1", "--debug_mode")
+    assert "dqn_pong_1 names Pong, and the agent played CartPole-v1" in capsys.readouterr().err

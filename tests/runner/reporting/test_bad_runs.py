@@ -13,7 +13,7 @@ from runner.reporting import load_report
 from runner.runs import divergence
 from runner.runs.run_directory import RunDirectory
 from runner.sweeps import manifest
-from tests.helpers import metrics
+from tests.helpers import metrics, refuse
 from tests.runner.reporting.test_report import TRAINING, Page
 
 RANDOM_AND_HUMAN = {"Pong": (-20.7, 14.6), "Boxing": (0.1, 12.1)}
@@ -42,19 +42,6 @@ def iqms_and_notes(**options):
     aggregates = found.comparisons[TRAINING].aggregates
     iqms = {label.split("=")[-1]: round(own["IQM"].value, 6) for label, own in aggregates.items()}
     return iqms, "\n".join(found.notes)
-
-
-def refuse(monkeypatch, function, name):
-    """File modes do not bind root, who may be running the tests."""
-    owner, attribute = function
-    allowed = getattr(owner, attribute)
-
-    def guarded(path, *args, **kwargs):
-        if str(path).endswith(name):
-            raise PermissionError(13, "Permission denied", str(path))
-        return allowed(path, *args, **kwargs)
-
-    monkeypatch.setattr(owner, attribute, guarded)
 
 
 @pytest.mark.parametrize(
