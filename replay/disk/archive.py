@@ -28,6 +28,8 @@ class ReplayArchive:
         self._live: list[Tree] = []  # The segments with rows that the buffer still holds.
         self._kept: list[str] = []
         self._written: np.ndarray | int = 0  # Rows of each stream that are on disk.
+        self._listed: set[str] | None = None
+        self._last_number = -1
 
     def keep_up_with(self, buffer: ReplayBuffer) -> None:
         """Call after every step, so that a dataset gets each row before it is overwritten."""
@@ -38,9 +40,8 @@ class ReplayArchive:
     def save(self, buffer: ReplayBuffer) -> Tree:
         """Writes the new rows, and returns what a manifest must hold for `restore`."""
         self._write_new_rows(buffer)
-        self._live = [
-            entry for entry in self._live if (entry["stops"] > buffer._rings.oldest).any()
-        ]
+        while self._live and (self._live[0]["stops"] <= buffer._rings.oldest).all():
+            del self._live[0]
         return {"live": list(self._live), "kept": list(self._kept), "buffer": buffer._state()}
 
     def restore(self, buffer: ReplayBuffer, saved: Tree, *, skip_damage: bool = False) -> None:
@@ -68,10 +69,18 @@ class ReplayArchive:
 
     def prune(self, named: Collection[str]) -> None:
         """Deletes every segment but those `named`. Call it only after a commit."""
-        for path in storage.numbered_files(self._directory, segments.FILE_NAME).values():
-            if path.name not in named:
-                storage.remove(path)
-        storage.remove_partial_files(self._directory)
+        for name in self._files().difference(named):
+            storage.remove(self._directory / name)
+            self._files().remove(name)
+
+    def _files(self) -> set[str]:
+        """The segments on disk. The folder can grow with the run, so it is listed only once."""
+        if self._listed is None:
+            found = storage.numbered_files(self._directory, segments.FILE_NAME)
+            storage.remove_partial_files(self._directory)
+            self._listed = {path.name for path in found.values()}
+            self._last_number = max(found, default=-1)
+        return self._listed
 
     def _write_new_rows(self, buffer: ReplayBuffer) -> None:
         rings, columns = buffer._rings, buffer._raw_columns()
@@ -85,8 +94,9 @@ class ReplayArchive:
         layout = segments.Layout(observations.shape[1:], observations.dtype, self._game)
 
         # A new name every time: any file here may belong to a save that is still needed.
-        existing = storage.numbered_files(self._directory, segments.FILE_NAME)
-        name = segments.FILE_NAME.format(max(existing, default=-1) + 1)
+        files = self._files()
+        self._last_number += 1
+        files.add(name := segments.FILE_NAME.format(self._last_number))
         checksum = segments.write(self._directory / name, segments.Segment(stretches, layout))
         self._live.append({"name": name, "checksum": checksum, "stops": rings.counts.tolist()})
         self._written = rings.counts.copy()

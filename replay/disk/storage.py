@@ -17,7 +17,8 @@ import safetensors.numpy
 from replay.disk import folders
 from replay.errors import DamagedFileError, MissingFileError, UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # Of a file that needs nothing newer.
+_NEWEST_FORMAT = 2
 
 # Nested dicts whose leaves are NumPy arrays or JSON values.
 Tree = dict[str, Any]
@@ -116,10 +117,10 @@ def read_bytes(path: Path) -> bytes:
 
 
 def require_known_format(path: Path, version: int) -> None:
-    if version > FORMAT_VERSION:
+    if version > _NEWEST_FORMAT:
         raise UserError(
             f"{path} has format {version}, and this Levodopa reads up to format "
-            f"{FORMAT_VERSION}. Install a newer Levodopa."
+            f"{_NEWEST_FORMAT}. Install a newer Levodopa."
         )
 
 
@@ -139,10 +140,11 @@ def loaded_json(path: Path, advice: str = "") -> Iterator[Tree]:
         raise DamagedFileError(f"{path} is damaged: {error}. {advice}".strip()) from None
 
 
-def save_tree(path: Path, tree: Tree) -> str:
+def save_tree(path: Path, tree: Tree, format_version: int | None = None) -> str:
     """Writes a safetensors file whose tensors are named by their paths. Returns its checksum."""
     arrays: dict[str, np.ndarray] = {}
-    header = {"format_version": FORMAT_VERSION, "values": _take_arrays(tree, "", arrays)}
+    values = _take_arrays(tree, "", arrays)
+    header = {"format_version": format_version or FORMAT_VERSION, "values": values}
     checksum = _checksum(header, arrays)
     # One metadata entry, because safetensors writes several in random order.
     metadata = {_HEADER_KEY: json.dumps({**header, "checksum": checksum})}

@@ -20,6 +20,8 @@ from runner.compat import logs
 from runner.runs.run_directory import RunDirectory
 
 _EVENTS_FILE = "events.out.tfevents.{}.levodopa"
+# Each of Dopamine's logs holds all rows before it, so a long run writes one ever more rarely.
+_LOGGED_ROWS_PER_ITERATION = 250
 
 # Dopamine's tags, so that its runs and ours share a chart.
 _TAGS = {
@@ -36,7 +38,7 @@ class MetricsWriter:
         self._rows = list(rows)
         self._origin = time.time() - (rows[-1]["elapsed_seconds"] if rows else 0)
         storage.write_text(directory.metrics, "".join(map(_line, rows)))
-        logs.write(directory.logs, self._rows)
+        self._write_log()
 
         # A running TensorBoard follows a new file only if its name sorts after the last.
         earlier = storage.numbered_files(directory.tensorboard, _EVENTS_FILE)
@@ -51,8 +53,17 @@ class MetricsWriter:
         self._rows.append(row)
         with storage.appending(self._directory.metrics) as file:
             file.write(_line(row).encode())
-        logs.write(self._directory.logs, self._rows)
+        if (len(self._rows) - self._logged) * _LOGGED_ROWS_PER_ITERATION >= len(self._rows):
+            self._write_log()
         self._write_events([self._event(row)])
+
+    def finish(self) -> None:
+        if self._logged < len(self._rows):
+            self._write_log()
+
+    def _write_log(self) -> None:
+        logs.write(self._directory.logs, self._rows)
+        self._logged = len(self._rows)
 
     def _event(self, row: Tree) -> event_pb2.Event:
         scalars = {_TAGS.get(name, f"Run/{name}"): value for name, value in row.items()}

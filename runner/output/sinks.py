@@ -15,7 +15,8 @@ Sink = Callable[[Tree], None]  # Takes the row of an iteration, once that is sav
 def opened(plan: Plan, directory: RunDirectory, rows: list[Tree]) -> Iterator[Sink]:
     """All the run's sinks as one. Each first catches up with the `rows` of the save."""
     with contextlib.ExitStack() as stack:
-        sinks: list[Sink] = [metrics.MetricsWriter(directory, rows).append]
+        files = metrics.MetricsWriter(directory, rows)
+        sinks: list[Sink] = [files.append]
         if plan.wandb_project:
             sinks += [stack.enter_context(wandb_sink.opened(plan.wandb_project, directory, rows))]
 
@@ -24,3 +25,4 @@ def opened(plan: Plan, directory: RunDirectory, rows: list[Tree]) -> Iterator[Si
                 sink(row)
 
         yield send
+        files.finish()

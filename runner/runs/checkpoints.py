@@ -1,17 +1,21 @@
-"""Full saves of a run. Each is one file, which names the replay segments that it needs.
+"""Full saves of a run. Each is a state file, which names the journal and segments that it needs.
 
 Renaming that file into place commits the save. Only then is anything deleted.
 """
 
+import json
 from collections.abc import Callable
+from pathlib import Path
 
 from replay.disk import archive, storage
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError
 from runner.output import console
+from runner.runs.journal import Journal
 from runner.runs.run_directory import RunDirectory
 
 _STATE_FILE = "state.{}.safetensors"
+_FORMAT_WITH_JOURNAL = 2
 
 
 class Checkpoints:
@@ -21,18 +25,27 @@ class Checkpoints:
         self._directory = directory
         self._number = -1  # Of the last good save,
         self._segments: set[str] = set()  # and what it needs.
+        self._journal = Journal(directory.checkpoints)
+        self._has_tidied = False  # The folder grows with the run, so it is listed only once.
 
     def commit(self, state: Tree, segments: archive.ReplayArchive) -> None:
-        folder = self._directory.checkpoints
-        storage.save_tree(folder / _STATE_FILE.format(self._number + 1), state)
-
+        folder, number = self._directory.checkpoints, self._number + 1
         needed = archive.files_named(state["agent"]["replay"])
-        for number, path in storage.numbered_files(folder, _STATE_FILE).items():
-            if number not in (self._number, self._number + 1):
-                storage.remove(path)
+        rest, replay = dict(state), dict(state["agent"]["replay"])
+        lists = {"rows": rest.pop("rows", []), **{n: replay.pop(n) for n in ("live", "kept")}}
+        rest["agent"] = state["agent"] | {"replay": replay}
+        rest["journal"] = self._journal.write(number, lists)
+        storage.save_tree(folder / _STATE_FILE.format(number), rest, _FORMAT_WITH_JOURNAL)
+
+        if self._has_tidied:
+            storage.remove(folder / _STATE_FILE.format(number - 2))
+        else:
+            for other, path in storage.numbered_files(folder, _STATE_FILE).items():
+                if other not in (number - 1, number):
+                    storage.remove(path)
+            storage.remove_partial_files(folder)
         segments.prune(needed | self._segments)
-        storage.remove_partial_files(folder)
-        self._number, self._segments = self._number + 1, needed
+        self._number, self._segments, self._has_tidied = number, needed, True
 
     def load_newest(self, adopt: Callable[[Tree], None]) -> Tree | None:
         """Returns the newest save that `adopt` finds whole, or None if the run has yet to start."""
@@ -41,7 +54,7 @@ class Checkpoints:
         problems: list[str] = []
         for number, path in reversed(saves.items()):
             try:
-                state = storage.load_tree(path)
+                state, journal = _read(path, number)
                 adopt(state)
             except (DamagedFileError, MissingFileError) as error:
                 problems.append(error.message)
@@ -49,6 +62,7 @@ class Checkpoints:
             for problem in problems:
                 console.warn(f"{problem} Using the save before it, {path.name}.")
             self._number, self._segments = number, archive.files_named(state["agent"]["replay"])
+            self._journal = journal
             return state
 
         has_metrics = directory.metrics.exists() and directory.metrics.stat().st_size
@@ -64,6 +78,17 @@ class Checkpoints:
                 "If only the replay is hurt, Runner.skip_damaged_replay = True uses the rest of it."
             )
         return None
+
+
+def _read(path: Path, number: int) -> tuple[Tree, Journal]:
+    state = storage.load_tree(path)
+    if "journal" not in state:  # Format 1 has the lists in the state file.
+        return state | {"rows": json.loads(state["rows"].tobytes())}, Journal(path.parent)
+    journal = Journal.read(path.parent, number, state.pop("journal"))
+    lists = {name: list(items) for name, items in journal.lists.items()}
+    state["rows"] = lists.pop("rows")
+    state["agent"]["replay"] |= lists
+    return state, journal
 
 
 def read_newest(directory: RunDirectory) -> Tree | None:

@@ -1,9 +1,6 @@
 """The metrics of a run's finished iterations."""
 
-import json
 import math
-
-import numpy as np
 
 from replay.disk.storage import Tree
 from runner.output import metrics
@@ -25,11 +22,3 @@ class History:
 
     def has_reached(self, score: float | None) -> bool:
         return score is not None and self.best_score >= score
-
-    def state(self) -> Tree:
-        # As a tensor, since a safetensors header may not pass 100 MB.
-        return {"rows": np.frombuffer(json.dumps(self.rows).encode(), np.uint8)}
-
-    def restore(self, state: Tree) -> None:
-        for row in json.loads(state["rows"].tobytes()):
-            self.append(row)

@@ -34,7 +34,8 @@ class Saver:
             return
 
         _require_same_dataset(state.get("dataset"), self._dataset, self._plan.replay_dir)
-        self._history.restore(state)
+        for row in state["rows"]:
+            self._history.append(row)
         if not self._iterations.finished:
             steps = self._agent.training_steps
             console.say(f"Resuming in iteration {len(self._history)}, at step {steps:,}.")
@@ -62,7 +63,7 @@ class Saver:
         state = {
             "agent": self._agent.state(self._archive),
             **self._iterations.state(),
-            **self._history.state(),
+            "rows": self._history.rows,
             "machine": self._machine,
             "dataset": self._dataset,
         }

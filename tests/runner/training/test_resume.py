@@ -143,7 +143,12 @@ def test_other_hardware_is_mentioned(two_iterations, monkeypatch, capsys):
     "damage", [flip_a_bit, lambda path: path.write_bytes(b"")], ids=["bit", "empty"]
 )
 @pytest.mark.parametrize(
-    "name", ["checkpoints/state.2.safetensors", "replay/segment.1.safetensors"]
+    "name",
+    [
+        "checkpoints/state.2.safetensors",
+        "checkpoints/journal.0.jsonl",
+        "replay/segment.1.safetensors",
+    ],
 )
 def test_a_damaged_save_is_named_and_the_one_before_is_used(
     two_iterations, reference, name, damage, capsys
