@@ -37,6 +37,9 @@ def _export(options: flags.FlagValues) -> None:
     if shards.list_shards(out):
         raise SettingError(f"{out} already holds shards. Choose another --out.")
     offline.warn_if_partial(shards.OwnShard(paths[min(paths)]))
+    if gaps := [str(number) for number in range(min(paths), max(paths)) if number not in paths]:
+        folder = paths[min(paths)].parent
+        console.warn(f"{folder} lacks segment {', '.join(gaps)}, whose steps are not exported.")
     divergence.warn_of_replay(paths[min(paths)].parent)
     with explaining_write_errors(out):
         written = export.write_shards(list(paths.values()), out, options.shard_rows)

@@ -18,6 +18,7 @@ from runner.compat.logs import up_to_last
 
 SUFFIXES = (".json", ".csv", ".tsv")
 _COLUMNS = ("iteration", "value", "agent")
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none")
 
 
@@ -64,8 +65,11 @@ def _json_points(path: Path) -> list[Tree]:
 
 
 def _csv_points(path: Path) -> list[Tree]:
-    encodings = ["utf_8", "utf_16", "cp1252"]
-    text = str(charset_normalizer.from_path(path, cp_isolation=encodings, threshold=1.0).best())
+    readings = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1.0)
+    if not readings:
+        raise ValueError("is not a text file")
+    # Its own best guess can be Windows-1252 for a file of valid UTF-8 that is mostly digits.
+    text = str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
     # The header is the row with the most of our columns, under any delimiter and any title rows.
     tables = {
         mark: list(csv.reader(io.StringIO(text, None), delimiter=mark, skipinitialspace=True))

@@ -7,6 +7,7 @@ import numpy as np
 
 from replay.disk import storage
 from replay.disk.storage import Tree
+from replay.errors import UserError
 from runner.analysis.table import CAVEATS
 
 _DIAGNOSTICS = ("coherence", "srank", "dormant_ratio_0.1")
@@ -15,12 +16,19 @@ _DIAGNOSTICS = ("coherence", "srank", "dormant_ratio_0.1")
 def series(folder: Path, rows: list[Tree], notes: list[str]) -> dict[str, np.ndarray]:
     """What the metrics `rows` log and what `runner.coherence` found, each [iterations]."""
     found = _columns(rows, "in training")
-    for size, analysis in storage.numbered_files(folder / "coherence", "batch_size_{}").items():
+    try:
+        by_size = storage.numbered_files(folder / "coherence", "batch_size_{}")
+    except UserError as error:
+        notes.append(f"Left out: {error.message}")
+        return found
+    for size, analysis in by_size.items():
         path = analysis / "diagnostics.csv"
         try:
             if path.exists():
                 states = "random states" if _is_on_random_states(analysis) else "states"
                 found |= _columns(_read(path, rows, notes), f"on {size:,} {states}")
+        except UserError as error:
+            notes.append(f"Left out: {error.message}")
         except OSError as error:
             notes.append(f"Left out: {path} cannot be read: {error.strerror}.")
         except (ValueError, KeyError, TypeError, csv.Error):

@@ -13,7 +13,6 @@ import numpy as np
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError, UserError
 from runner.compat import logs as dopamine_logs
-from runner.config import stored_settings
 from runner.envs.game_names import find_game, game_in_path
 from runner.output import metrics
 from runner.reporting import analyses
@@ -71,6 +70,7 @@ def find(paths: Sequence[Path], notes: list[str]) -> list[Run]:
     runs, lost = [], []
     for folder in sorted(folders.values()):
         try:
+            os.scandir(folder).close()  # So that the error names the folder, and no file in it.
             if (folder / manifest.FILE_NAME).exists():
                 for planned in (folder / name for name in manifest.read(folder)):
                     if os.path.realpath(planned) not in folders:
@@ -79,7 +79,6 @@ def find(paths: Sequence[Path], notes: list[str]) -> list[Run]:
             elif not RunDirectory(folder).run_json.exists() and dopamine_logs.find(folder):
                 runs.append(_dopamine_run(folder, origin, notes))
             else:
-                os.scandir(folder).close()  # So that a closed folder is named for what it is.
                 runs.append(_levodopa_run(folder, notes))
         except UserError as error:
             notes.append(f"Left out: {error.message}")
@@ -145,7 +144,7 @@ def _levodopa_run(folder: Path, notes: list[str]) -> Run:
     directory = RunDirectory(folder)
     description = directory.description()
     try:
-        protocol, bound = description["protocol"], stored_settings.completed(description)
+        protocol, bound = description["protocol"], description["settings"]
         game = protocol["game"]
         settings = {name: text for name, text in bound.items() if not name.endswith(_NOT_SETTINGS)}
         for name in _PATH_SETTINGS:  # Each game and seed has its own.

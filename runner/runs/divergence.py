@@ -87,7 +87,7 @@ def _non_finite_losses(rows: list[Tree]) -> list[int]:
 def _non_finite_weights(run: RunDirectory) -> list[int]:
     """Searches from the end, so a healthy run costs one file."""
     iterations = []
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(UserError, OSError):
         for iteration, path in reversed(run.weights_by_iteration().items()):
             with contextlib.suppress(UserError):
                 if is_finite(storage.load_tree(path)["params"]):

@@ -51,10 +51,12 @@ class RunDirectory:
 
     @classmethod
     def existing(cls, path: PathLike) -> "RunDirectory":
-        directory = cls.around(path)
-        if not directory.root.is_dir():
+        with storage.explaining_read_errors(Path(path)):
+            directory = cls.around(path)
+            is_folder, is_run = directory.root.is_dir(), directory.run_json.exists()
+        if not is_folder:
             raise MissingFileError(f"There is no directory {path}.")
-        if not directory.run_json.exists():
+        if not is_run:
             inside = sorted(str(found.parent) for found in directory.root.rglob("run.json"))
             hint = f" Runs inside it: {', '.join(inside[:5])}." if inside else ""
             raise MissingFileError(f"{path} is not a run: it has no run.json.{hint}")

@@ -14,7 +14,7 @@ from agents.config import gin_state
 from replay.disk import storage
 from replay.disk.storage import PathLike, Tree
 from replay.errors import MissingFileError, SettingError
-from runner.config import gin_files, gin_statements, user_code
+from runner.config import gin_files, gin_statements, stored_settings, user_code
 from runner.config.agent_factory import create_agent
 from runner.output import console
 from runner.runs import checkpoints, divergence
@@ -73,11 +73,12 @@ def configured_as(
 
 def _warn_of_edited_config(run: RunDirectory) -> None:
     """An edit is heeded, but the results would pass for those of the settings in run.json."""
-    text = run.config.read_text("utf-8", "replace")
-    bound = dict(re.findall(r"^([\w./]+) *= *(.*?)(?: +#[^'\"\n]*)? *$", text, re.MULTILINE))
+    text, description = run.config.read_text("utf-8", "replace"), run.description()
+    bound = {name: change.earlier for name, change in stored_settings.outdated(description)}
+    bound |= dict(re.findall(r"^([\w./]+) *= *(.*?)(?: +#[^'\"\n]*)? *$", text, re.MULTILINE))
     edits = [
         f"{name} was {trained}, and is {bound.get(name, 'unbound')}"
-        for name, trained in run.description()["settings"].items()
+        for name, trained in description["settings"].items()
         if name not in CHANGEABLE and trained != bound.get(name) and not trained.startswith("<")
     ]
     if edits:

@@ -16,7 +16,7 @@ from runner.envs.atari_lib import create_atari_environment
 from runner.envs.factory import EnvFactory
 from runner.output import video
 from runner.run_experiment import Runner, load_agent, load_gin_configs
-from tests.helpers import flip_a_bit, snapshot, train_cartpole, training_flags
+from tests.helpers import ROOT, flip_a_bit, refuse, snapshot, train_cartpole, training_flags
 
 
 @pytest.fixture(scope="module")
@@ -191,3 +191,14 @@ def test_what_makes_a_score_unlike_the_runs_own_is_said(weights_only, capsys):
     assert result["truncated"] == 2
     assert "Runner.max_steps_per_episode was 200, and is 3" in errors
     assert "2 of 2 episodes were cut off at 3 steps" in errors
+
+
+def test_a_setting_added_since_a_run_was_stored_is_no_edit(capsys):
+    load_agent(shutil.copytree(ROOT / "tests/stored_runs/format_1", "run"))
+    assert "edited" not in capsys.readouterr().err
+
+
+def test_a_closed_folder_is_named(weights_only, capsys, monkeypatch):
+    refuse(monkeypatch, (Path, "stat"), "run.json")
+    assert evaluate.main([f"--checkpoint_dir={weights_only}"]) == 1
+    assert f"no permission to read {weights_only}" in capsys.readouterr().err

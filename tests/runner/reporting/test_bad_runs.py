@@ -193,3 +193,10 @@ def test_figures_left_by_an_earlier_report_are_named(capsys):
     Path("report/evaluation_return_aggregates.pdf").touch()
     assert report.main(["runs"]) == 0
     assert "earlier report: evaluation_return_aggregates.pdf." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["checkpoints", "coherence"])
+def test_a_run_is_scored_though_its_weights_or_analyses_cannot_be_read(name, monkeypatch):
+    (write_setting("good", 1)[0] / name).mkdir()
+    refuse(monkeypatch, (Path, "iterdir"), name)
+    assert len(load_report(["runs"]).comparisons[TRAINING].finals) == 4

@@ -62,6 +62,11 @@ def test_csv_as_spreadsheets_save_it(text, encoding):
     assert read("Pong.CSV") == read(".") == {("Café, published", "Pong"): RUNS}
 
 
+def test_utf_8_is_not_taken_for_windows_1252():
+    Path("pong.csv").write_text(HEADER + "0,\N{MINUS SIGN}20.5,DQN\n1,2,DQN\n", "utf-8")
+    assert read("pong.csv") == {("DQN, published", "Pong"): [[-20.5, 2]]}
+
+
 def test_columns_can_name_the_game_and_the_seed():
     rows = ["b,0,1,A,ms_pacman", "a,0,2,A,ms_pacman", "a,1,3,A,ms_pacman", "a,0,4,A,Pong"]
     Path("all.csv").write_text("\n".join(["Seed,Iteration,Value,Agent,Game", *rows]))
