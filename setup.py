@@ -22,6 +22,7 @@ setup(
         "optax>=0.2.6",
         "pillow>=10",
         "psutil>=5.9",
+        "pydantic>=2.7",
         "rich>=14",
         "safetensors>=0.4.3",
         "tensorboardX>=2.6.4",

@@ -3,15 +3,14 @@
 import collections
 import inspect
 import re
-import types
-import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import gin
 
 from agents.config import gin_state
+from agents.config.settings import accepted
 from runner.config import resolved_config
 from runner.run_experiment import load_gin_configs
 
@@ -36,7 +35,7 @@ def page() -> str:
             parents = getattr(target, "__mro__", ())
             home = next((c for c in parents if setting in inspect.get_annotations(c)), target)
             cells = [f"`{setting}`", f"`{resolved_config.as_text(default)}`"]
-            cells += [_accepted(signature.parameters[setting].annotation), _comment(home, setting)]
+            cells += [accepted(signature.parameters[setting].annotation), _comment(home, setting)]
             rows[home][setting] = f"| {' | '.join(cells)} |".replace("|  |", "| |")
             names[home][name] = None
     return INTRODUCTION + "".join(_sections(rows, names))
@@ -59,18 +58,6 @@ def _sections(rows: dict[Any, dict[str, str]], names: dict[Any, dict[str, None]]
 
 def _is_shared(home: Any) -> bool:
     return gin_state.name_of(home) is None
-
-
-def _accepted(annotation: Any) -> str:
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin in (typing.Union, types.UnionType):
-        return ", or ".join(map(_accepted, arguments))
-    if origin is typing.Annotated:
-        return arguments[1].wording
-    if origin is typing.Literal:
-        return " or ".join(f"`{value!r}`" for value in arguments)
-    words = {bool: "True or False", str: "text", int: "a whole number", type(None): "None"}
-    return (words | {Callable: "a reference", Sequence: "a list"}).get(origin or annotation, "")
 
 
 def _comment(home: Any, setting: str) -> str:

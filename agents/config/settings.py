@@ -1,28 +1,31 @@
 """Gin-configurable things whose annotations say which values they accept."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import math
-import numbers
+import re
 import types
 import typing
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import gin
+import pydantic
 
 from replay.errors import SettingError, suggestion
 from replay.released_modules import released_name
 
 _T = TypeVar("_T", bound=Callable[..., Any])
+_adapter = functools.cache(pydantic.TypeAdapter)
+_WORDING: dict[Any, str] = {bool: "True or False", str: "text in quotes", type(None): "None"}
+_WORDING |= {Callable: "a reference such as @name (no quotes or brackets)"}
 
 
-@dataclasses.dataclass(frozen=True)
-class Range:
-    wording: str
-    low: float = -math.inf
-    high: float = math.inf
+def Range(wording: str, low: float | None = None, high: float | None = None) -> Any:
+    """The inclusive bounds of an `Annotated` number, and how an error words them."""
+    return pydantic.Field(description=wording, ge=low, le=high, allow_inf_nan=False)
 
 
 Count = Annotated[int, Range("a whole number, 0 or more", 0)]
@@ -80,37 +83,27 @@ def check_fields(instance: Any) -> None:
 
 def check(name: str, value: Any, annotation: Any) -> Any:
     """Returns `value`, with 1e6 made an int where one is due, or raises a `SettingError`."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    hint = ""
-    if origin in (typing.Union, types.UnionType) and arguments[1:] == (type(None),):
-        return None if value is None else check(name, value, arguments[0])
-    if origin is Annotated:
-        kind, bounds = arguments
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        in_range = is_number and math.isfinite(value) and bounds.low <= value <= bounds.high
-        if in_range and kind(value) == value:
-            return kind(value)
-        wording = bounds.wording
-    elif origin is Literal:
-        if value in arguments:
-            return value
-        wording, hint = " or ".join(map(repr, arguments)), suggestion(str(value), arguments)
-    elif origin is Callable:
-        if callable(value):
-            return value
-        wording = "a reference such as @name, with no quotes or brackets"
-    elif origin is Sequence and typing.get_origin(arguments[0]) is Callable:
-        if isinstance(value, list | tuple) and all(map(callable, value)):
-            return value
-        wording = "a list of references, such as [@name]"
-    elif annotation is bool:
-        if value in (True, False):
-            return bool(value)
-        wording = "True or False"
-    elif annotation is str:
-        if isinstance(value, str):
-            return value
-        wording = "text in quotes"
-    else:
+    if not (wording := accepted(annotation)):
         return value
+    with contextlib.suppress(pydantic.ValidationError):
+        valid = _adapter(annotation).validate_python(value)
+        # Pydantic alone would also take '0.9' and True for numbers, and 'no' for False.
+        if valid == value and isinstance(valid, bool) >= isinstance(value, bool):
+            return valid
+    hint = suggestion(str(value), re.findall("'(.*?)'", wording))
     raise SettingError(f"{name} is {value!r}, and must be {wording}.{hint}")
+
+
+@functools.cache
+def accepted(annotation: Any) -> str:
+    """The values that `check` takes for an annotation, in words. Empty if it takes any."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (typing.Union, types.UnionType):
+        return ", or ".join(map(accepted, arguments)) if all(map(accepted, arguments)) else ""
+    if origin is Annotated:
+        return getattr(arguments[-1], "description", "")
+    if origin is Literal:
+        return " or ".join(map(repr, arguments))
+    if origin is Sequence and typing.get_origin(arguments[0]) is Callable:
+        return "a list of references, such as [@name]"
+    return _WORDING.get(origin or annotation, "")

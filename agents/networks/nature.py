@@ -3,17 +3,23 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import linen as nn
+from pydantic import Field
 
 from agents.config.settings import Positive, PositiveCount, configurable
 from agents.networks import layers
 from agents.networks.base import SET_BY_AGENT, Activations, Network, as_images
 from agents.networks.cpu_gradients import Padding
 from replay.errors import SettingError
+
+_Convolutions = Annotated[
+    Sequence[Annotated[Sequence[PositiveCount], Field(min_length=3, max_length=3)]],
+    Field(min_length=1, description="a list of (channels, size, stride), as in [(32, 8, 4)]"),
+]
 
 
 @configurable(fixed=SET_BY_AGENT)
@@ -25,7 +31,7 @@ class NatureNetwork(Network):
 
     hidden_units: PositiveCount = 512
     _: dataclasses.KW_ONLY
-    convolutions: Sequence[Sequence[int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+    convolutions: _Convolutions = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
     width: PositiveCount = 1
     padding: Padding = "SAME"
 
@@ -34,7 +40,7 @@ class NatureNetwork(Network):
 
     def torso(self, states: jax.Array, activations: Activations) -> jax.Array:
         x, name = self.inputs(states), type(self).__name__
-        for index, (channels, size, stride) in enumerate(_triples(name, self.convolutions)):
+        for index, (channels, size, stride) in enumerate(self.convolutions):
             if self.padding == "VALID" and size > min(x.shape[1:3]):
                 raise SettingError(
                     f"{name}.convolutions leave nothing of frames of {states.shape[1:3]}."
@@ -59,7 +65,7 @@ class MotionNetwork(NatureNetwork):
 
     hidden_units: PositiveCount = 128
     _: dataclasses.KW_ONLY
-    convolutions: Sequence[Sequence[int]] = ((16, 4, 2), (32, 4, 2))
+    convolutions: _Convolutions = ((16, 4, 2), (32, 4, 2))
     padding: Padding = "VALID"
     gain: Positive = 8.0  # Multiplies the inputs.
 
@@ -77,13 +83,3 @@ class MotionNetwork(NatureNetwork):
 
     def normalises(self, layer: str) -> bool:
         return self.layer_norm and layer.startswith("dense")  # It would amplify empty patches.
-
-
-def _triples(owner: str, convolutions: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
-    table = np.array(convolutions, object)
-    if table.shape[1:] != (3,) or not all(type(n) is int and n > 0 for n in table.flat):
-        raise SettingError(
-            f"{owner}.convolutions is {convolutions!r}, and must list (channels, size, stride) "
-            "for each layer, as in ((32, 8, 4), (64, 4, 2))."
-        )
-    return convolutions

@@ -119,8 +119,8 @@ def test_bfloat16_computes_nearly_the_same_from_float32_weights():
 
 @pytest.mark.parametrize("convolutions", [(32, 8, 4), ((32, 8),), ((32, 8, 0),), ((8, 30, 1),)])
 def test_convolutions_that_cannot_be_built(convolutions):
-    network = agents.NatureNetwork((2,), convolutions=convolutions, padding="VALID")
     with pytest.raises(SettingError, match=r"NatureNetwork\.convolutions"):
+        network = agents.NatureNetwork((2,), convolutions=convolutions, padding="VALID")
         network.init(KEY, np.zeros((1, 20, 20, 4)))
 
 

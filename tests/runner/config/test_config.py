@@ -239,7 +239,7 @@ def test_a_users_subclass_has_its_parents_checks(binding, message):
         create_runner("run")
 
 
-@gin.configurable
+@gin.configurable(denylist=["seed"])
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Own(agents.DQNAgent):
     gamma: float = 0.9
