@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import os
 import tokenize
 from collections.abc import Callable, Iterable, Iterator
@@ -18,10 +17,9 @@ from replay.errors import MissingFileError, SettingError, suggestion
 # Found by path, since a user's own `configs` package may come first on sys.path.
 PACKAGED_CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 
-MAX_BYTES = 1_000_000  # Of all files together, each time that one is included.
-MAX_INCLUDE_DEPTH = 32
-MAX_INCLUDES = 1_000
-MAX_NESTING = 32
+MAX_SIZE = 1_000_000  # The files' bytes and the values' parts, with includes and macros spelt out.
+MAX_DEPTH = 32  # Of includes, and of brackets and macros.
+_LEAST_FILE_SIZE = 1_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,36 +63,16 @@ class Binding(Statement):
 
 
 def read(gin_files: Iterable[PathLike], gin_bindings: Iterable[str]) -> list[Statement]:
-    """In order, with each include replaced by what it holds."""
+    """The statements in order, with each include replaced by what it holds."""
     reader = _Reader()
     statements = [s for name in gin_files for s in reader.read_file(find(name), ())]
     statements += [s for binding in gin_bindings for s in reader.read(binding, ())]
-    _require_bounded_values([s for s in statements if isinstance(s, Binding)])
-    return statements
-
-
-def _require_bounded_values(bindings: list[Binding]) -> None:
-    """A few lines of macros that each use the last one twice would fill any memory."""
+    bindings = [s for s in statements if isinstance(s, Binding)]
     macros = {binding.name: binding.value for binding in bindings if not binding.parameter}
-    parts = itertools.count()
-
-    def visit(value: Any, depth: int) -> None:
-        if depth > MAX_NESTING:
-            raise SettingError(
-                f"Brackets and macros may go {MAX_NESTING} deep. "
-                "Is a macro defined by way of itself?"
-            )
-        if next(parts) > MAX_BYTES:
-            raise SettingError(f"With macros spelt out, values pass {MAX_BYTES:,} parts in all.")
-        if isinstance(value, Macro):
-            visit(macros.get(value.name), depth + 1)
-        elif isinstance(value, dict | list | tuple):
-            for item in value.items() if isinstance(value, dict) else value:
-                visit(item, depth + 1)
-
     for binding in bindings:
         with located(binding.where):
-            visit(binding.value, 0)
+            reader.count_parts(binding.value, macros)
+    return statements
 
 
 def find(name: PathLike, beside: Path | None = None) -> Path:
@@ -109,32 +87,50 @@ def find(name: PathLike, beside: Path | None = None) -> Path:
     )
 
 
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """`value`, with `function` applied to all in it that is no dict, list or tuple."""
+    if isinstance(value, dict):
+        return dict(map_leaves(function, item) for item in value.items())
+    if isinstance(value, list | tuple):
+        items = [map_leaves(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value)
+
+
 def replace_names(value: Any, replace: Callable[[Reference | Macro], Any]) -> Any:
     """`value`, with each reference and macro in it replaced."""
-    if isinstance(value, Reference | Macro):
-        return replace(value)
-    if isinstance(value, dict):
-        return dict(replace_names(item, replace) for item in value.items())
-    if isinstance(value, list | tuple):
-        return type(value)(replace_names(item, replace) for item in value)
-    return value
+    return map_leaves(lambda x: replace(x) if isinstance(x, Reference | Macro) else x, value)
 
 
 class _Reader(config_parser.ParserDelegate):
     def __init__(self) -> None:
-        self._bytes = self._files = 0
+        self._size = 0
+
+    def count_parts(self, value: Any, macros: dict[str, Any], depth: int = 0) -> None:
+        self._count(1, depth)
+        if isinstance(value, Macro):
+            self.count_parts(macros.get(value.name), macros, depth + 1)
+        elif isinstance(value, dict | list | tuple):
+            for item in value.items() if isinstance(value, dict) else value:
+                self.count_parts(item, macros, depth + 1)
+
+    def _count(self, size: int, depth: int) -> None:
+        """A few includes or macros that each use the last one twice would fill any memory."""
+        self._size += size
+        if depth > MAX_DEPTH or self._size > MAX_SIZE:
+            raise SettingError(
+                f"Gin files may go {MAX_DEPTH} deep, and have a limit of {MAX_SIZE:,} bytes, "
+                f"{MAX_SIZE // _LEAST_FILE_SIZE:,} includes or {MAX_SIZE:,} parts of values, with "
+                "includes and macros spelt out."
+                + " Is a macro defined by way of itself?"
+                * (depth > MAX_DEPTH)
+            )
 
     def read_file(self, path: Path, includers: tuple[Path, ...]) -> Iterator[Statement]:
         if any(path.samefile(includer) for includer in includers):
             raise SettingError(f"{path} includes itself, by way of {includers[-1]}.")
-        if len(includers) > MAX_INCLUDE_DEPTH:
-            raise SettingError(f"Includes may go {MAX_INCLUDE_DEPTH} deep, and {path} is deeper.")
-        self._bytes, self._files = self._bytes + path.stat().st_size, self._files + 1
-        if self._bytes > MAX_BYTES or self._files > MAX_INCLUDES:
-            raise SettingError(
-                f"With {path}, the gin files pass the limit of {MAX_BYTES:,} bytes "
-                f"or {MAX_INCLUDES:,} includes in all."
-            )
+        with located(str(path)):
+            self._count(max(path.stat().st_size, _LEAST_FILE_SIZE), len(includers))
         encodings = ["utf_8", "utf_16", "cp1252"]
         text = charset_normalizer.from_path(path, cp_isolation=encodings, threshold=1.0).best()
         if text is None:

@@ -2,9 +2,7 @@
 
 import ast
 import dataclasses
-import inspect
 import itertools
-import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,6 +10,7 @@ import gin
 import numpy as np
 
 from agents.config import gin_state
+from runner.config.gin_statements import map_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,41 +62,38 @@ def resolve(overrides: Mapping[str, Any]) -> ResolvedConfig:
         scope if name == gin_state.MACRO else f"{_owner(scope, name)}.{parameter}": as_text(value)
         for (scope, name), parameters in gin_state.bound.items()
         for parameter, value in parameters.items()
-        if (scope, name, parameter) not in resolver.read
+        if not any(n == name and _is_within(s, scope) for s, n in resolver.seen)
     }
     without_effect = {name: text for name, text in without_effect.items() if name not in overrides}
     values = dict(sorted(resolver.values.items(), key=lambda item: item[0].lower().rsplit(".", 1)))
     return ResolvedConfig(values, resolver.at_default, dict(gin_state.imports), without_effect)
 
 
+class _Verbatim(str):
+    """Text that `repr` leaves as it is."""
+
+    __repr__ = str.__str__
+
+
 class _Resolver:
     def __init__(self) -> None:
         self.values: dict[str, str] = {}
         self.at_default: set[str] = set()
-        self.read: set[tuple[str, str, str]] = set()
-        self._seen: set[tuple[str, str]] = set()
+        self.seen: set[tuple[str, str]] = set()
 
     def add(self, scope: str, name: str) -> None:
         """Adds a configurable's settings, and those of everything that they refer to."""
-        if (scope, name) in self._seen or name in (gin_state.MACRO, gin_state.CONSTANT):
+        if (scope, name) in self.seen or name in (gin_state.MACRO, gin_state.CONSTANT):
             return
-        self._seen.add((scope, name))
+        self.seen.add((scope, name))
         # Written out, a subclass's defaults would override what is bound to its parent.
         defaults = {} if gin_state.inherits_bindings(name) else gin_state.defaults(name)
-        values = {
-            key: value for key, value in defaults.items() if value is not inspect.Parameter.empty
-        }
-        parts = scope.split("/") if scope else []
-        for depth in range(len(parts) + 1):  # A scope inherits from those around it.
-            outer = "/".join(parts[:depth])
-            values |= gin_state.bound.get((outer, name), {})
-            self.read |= {(outer, name, key) for key in gin_state.bound.get((outer, name), {})}
-        for parameter, value in values.items():
-            setting = f"{_owner(scope, name)}.{parameter}"
-            text = self.text(value)
-            if value is defaults.get(parameter, inspect.Parameter.empty):
+        bound = gin.get_bindings(f"{scope}/{name}".lstrip("/"), resolve_references=False)
+        for parameter, value in (defaults | bound).items():
+            setting, text = f"{_owner(scope, name)}.{parameter}", self.text(value)
+            if parameter in defaults and value is defaults[parameter]:
                 if text.startswith("<"):
-                    continue  # Gin cannot write it, and need not.
+                    continue  # There is no default, or gin cannot write it and need not.
                 self.at_default.add(setting)
             self.values[setting] = text
 
@@ -112,22 +108,24 @@ class _Resolver:
 
     def text(self, value: Any) -> str:
         """`value` as gin reads it, with macros and constants spelt out."""
+        leaves: list[str] = []
+
+        def spelt(leaf: Any) -> str:
+            leaves.append(self._leaf_text(leaf))
+            return _Verbatim(leaves[-1])
+
+        text = repr(map_leaves(spelt, value))
+        is_writable = not any(leaf.startswith("<") for leaf in leaves)
+        return text if is_writable or text.startswith("<") else "<set from Python>"
+
+    def _leaf_text(self, value: Any) -> str:
         if isinstance(value, gin.config.ConfigurableReference):
             return self._reference_text(value)
         if isinstance(value, np.generic | np.ndarray):
-            value = value.tolist()
-        if isinstance(value, dict):
-            items = [f"{self.text(key)}: {self.text(item)}" for key, item in value.items()]
-            return _bracket("{", items, "}")
-        if isinstance(value, list):
-            return _bracket("[", [self.text(item) for item in value], "]")
-        if isinstance(value, tuple):
-            return _bracket(
-                "(", [self.text(item) for item in value], ",)" if len(value) == 1 else ")"
-            )
-        if isinstance(value, float) and math.isinf(value):
+            return self.text(value.tolist())
+        if isinstance(value, float):
             return repr(value).replace("inf", "1e999")
-        if value is None or isinstance(value, str | bytes | int | float):
+        if value is None or isinstance(value, str | bytes | int):
             return repr(value)
         if name := gin_state.name_of(value):
             self.add("", gin_state.matches(name)[0])
@@ -137,7 +135,7 @@ class _Resolver:
     def _reference_text(self, reference: Any) -> str:
         scope, name = reference.config_key
         if name == gin_state.MACRO:
-            self.read.add((scope, name, "value"))
+            self.seen.add((scope, name))
             return self.text(gin_state.bound[scope, name]["value"])
         if name == gin_state.CONSTANT:
             text = self.text(gin_state.constants[scope])
@@ -150,10 +148,8 @@ def _line(name: str, value: str) -> str:
     return f"{'# ' if value.startswith('<') else ''}{name} = {value}"
 
 
-def _bracket(opening: str, items: list[str], closing: str) -> str:
-    if any(item.startswith("<") for item in items):
-        return "<set from Python>"
-    return opening + ", ".join(items) + closing
+def _is_within(scope: str, outer: str) -> bool:
+    return not outer or f"{scope}/".startswith(f"{outer}/")
 
 
 def _owner(scope: str, name: str) -> str:
