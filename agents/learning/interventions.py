@@ -17,7 +17,7 @@ from replay.errors import SettingError
 
 
 def dormant_units(activations: npt.ArrayLike, tau: float) -> np.ndarray:
-    """Bool [units]: the mean |activation| of [..., units] is at most `tau` times the layer's."""
+    """A mask [units] of those whose mean |activation| is at most `tau` times the layer's."""
     sizes = np.abs(np.asarray(activations, np.float64))
     scores = sizes.reshape(-1, sizes.shape[-1]).mean(axis=0)
     return scores <= tau * scores.mean()
@@ -30,7 +30,7 @@ class ReDo:
 
     period: PositiveCount = 1_000
     tau: NonNegative = 0.1  # A unit is dormant at this share of its layer's mean activity.
-    batch_size: PositiveCount = 64  # States to judge by.
+    batch_size: PositiveCount = 64  # States that the dormancy scores are taken on.
 
     def __call__(self, state: LearnerState, occasion: Occasion) -> LearnerState:
         output = occasion.forward(state.params, occasion.sample(self.batch_size).states)
@@ -40,11 +40,11 @@ class ReDo:
             jax.tree.map(lambda w: np.zeros(w.shape, bool), state.params) for _ in range(2)
         )
         for name, units in dormant.items():
-            readers = _readers(occasion.network, name, layers, list(state.params))
-            _require_chain(state.params, name, readers, len(units))
+            next_layers = _next_layers(occasion.network, name, layers, list(state.params))
+            _require_chain(state.params, name, next_layers, len(units))
             for mask in jax.tree.leaves([incoming[name], incoming.get(f"{name}_norm")]):
                 mask[..., units] = True
-            for mask in jax.tree.leaves([outgoing[reader] for reader in readers]):
+            for mask in jax.tree.leaves([outgoing[each] for each in next_layers]):
                 if mask.ndim > 1:  # After a convolution, a dense layer has a row for each place.
                     mask[..., np.tile(units, mask.shape[-2] // len(units)), :] = True
 
@@ -81,8 +81,8 @@ class Resets:
         heads = [name for name in state.params if is_head(name)]
         if not heads or not set(hidden) <= set(state.params):
             raise SettingError(f"Resets cannot find the network's layers. {_NAMING}")
-        read_by = {name: _readers(occasion.network, name, list(hidden), heads) for name in hidden}
-        last = [name for name in hidden if set(read_by[name]) <= set(heads)]  # Side by side.
+        feeds = {name: _next_layers(occasion.network, name, list(hidden), heads) for name in hidden}
+        last = [name for name in hidden if set(feeds[name]) <= set(heads)]  # Side by side.
         layers = [heads, last, *([name] for name in reversed(list(hidden)) if name not in last)]
         reset = {name for group in layers[: self.num_layers] for name in group}
         reset |= {f"{name}_norm" for name in reset}
@@ -147,15 +147,17 @@ _NAMING = (
 )
 
 
-def _readers(network: nn.Module, layer: str, hidden: list[str], names: list[str]) -> Sequence[str]:
+def _next_layers(
+    network: nn.Module, layer: str, hidden: list[str], names: list[str]
+) -> Sequence[str]:
     """The layers that take `layer` as their input."""
-    if isinstance(network, Network) and (special := network.readers(layer)):
+    if isinstance(network, Network) and (special := network.next_layers(layer)):
         return special
     return hidden[hidden.index(layer) + 1 :][:1] or [name for name in names if is_head(name)]
 
 
-def _require_chain(params: Tree, layer: str, readers: Sequence[str], units: int) -> None:
-    own, *following = (params.get(name, {}).get("kernel") for name in (layer, *readers))
+def _require_chain(params: Tree, layer: str, next_layers: Sequence[str], units: int) -> None:
+    own, *following = (params.get(name, {}).get("kernel") for name in (layer, *next_layers))
     fits = own is not None and own.shape[-1] == units and following
     if not fits or any(kernel is None or kernel.shape[-2] % units for kernel in following):
         raise SettingError(f"ReDo cannot find the weights into and out of {layer}. {_NAMING}")

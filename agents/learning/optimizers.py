@@ -27,7 +27,7 @@ def create_optimizer(
     anneal_end: PositiveCount | None = None,
     count_per: Literal["optimizer", "layer", "weight"] = "optimizer",  # Adam's count of steps.
 ) -> optax.GradientTransformation:
-    """For RMSProp `beta2` is the decay, and `eps` is inside the root.
+    """An optax optimizer. For RMSProp `beta2` is the decay, and `eps` is inside the root.
 
     With `anneal_end`, the rate falls linearly to 0 between those two counts of updates.
     `weight_decay` is decoupled, as in AdamW, and spares biases.

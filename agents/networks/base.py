@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,10 @@ Activations = dict[str, jax.Array]
 
 
 class Network(nn.Module):
-    """Given `levels` [B, L] in [0, 1], it is an implicit quantile network (Dabney et al. 2018).
+    """A torso, a hidden layer and a head, from states [B, *frame_shape, stack_size].
 
-    Its outputs are then [B, *output_shape, L], and its features the mean over the levels.
+    Given quantile `fractions` [B, L] in [0, 1], it is an implicit quantile network (Dabney et al.
+    2018). Its outputs are then [B, *output_shape, L], and its features the mean over L.
     """
 
     output_shape: tuple[int, ...]
@@ -45,22 +46,25 @@ class Network(nn.Module):
         return nn.initializers.xavier_uniform()
 
     def torso(self, states: jax.Array, activations: Activations) -> jax.Array:
-        """From states to [B, ...] in `compute_dtype`. It records each hidden layer."""
+        """The first layers' output [B, ...] in `compute_dtype`. It records their activations."""
         raise NotImplementedError
 
     @nn.compact
-    def __call__(self, states: jax.Array, levels: jax.Array | None = None) -> NetworkOutput:
+    def __call__(
+        self, states: jax.Array, fractions: Any = None, *, levels: Any = None
+    ) -> NetworkOutput:
+        fractions = levels if fractions is None else fractions  # Its released name.
         activations: Activations = {}
         x = self.torso(states, activations).reshape(len(states), -1)
-        if levels is not None:
-            x = (x[:, None] * self._embed(levels, x.shape[-1])).reshape(levels.size, -1)
+        if fractions is not None:
+            x = (x[:, None] * self._embed(fractions, x.shape[-1])).reshape(fractions.size, -1)
         x = self.hidden(x, activations)
         outputs, features = self.head(x).astype(jnp.float32), x.astype(jnp.float32)
-        if levels is not None:
-            outputs = jnp.moveaxis(outputs.reshape(*levels.shape, *self.output_shape), 1, -1)
-            features = features.reshape(*levels.shape, -1).mean(axis=1)
+        if fractions is not None:
+            outputs = jnp.moveaxis(outputs.reshape(*fractions.shape, *self.output_shape), 1, -1)
+            features = features.reshape(*fractions.shape, -1).mean(axis=1)
         for name, values in activations.items():
-            if len(values) != len(states):  # One row for each level.
+            if len(values) != len(states):  # One row for each fraction.
                 values = values.reshape(len(states), -1, values.shape[-1])
             activations[name] = values.astype(jnp.float32)
         return NetworkOutput(outputs, features, activations)
@@ -93,13 +97,13 @@ class Network(nn.Module):
         return self.layer_norm
 
     @nn.nowrap
-    def readers(self, layer: str) -> list[str]:
+    def next_layers(self, layer: str) -> list[str]:
         """The layers that a hidden layer feeds, if not just the next one or the heads."""
         return []
 
-    def _embed(self, levels: jax.Array, units: int) -> jax.Array:
+    def _embed(self, fractions: jax.Array, units: int) -> jax.Array:
         multiples = self.first_cosine + jnp.arange(self.num_cosines)
-        cosines = jnp.cos(multiples * jnp.pi * levels[..., None])
+        cosines = jnp.cos(multiples * jnp.pi * fractions[..., None])
         layer = layers.Dense(units, self.initializer(), name="embedding")
         return nn.relu(layer(cosines.astype(self.compute_dtype)))
 

@@ -16,7 +16,10 @@ _CHANNELS = (16, 32, 32)
 
 @configurable(fixed=SET_BY_AGENT)
 class ImpalaNetwork(Network):
-    """With `dueling`, advantages and value have a dense layer each. The features are both."""
+    """Three residual stages, pooled to `pooled_size` squared, then a dense layer.
+
+    With `dueling`, advantages and value have a dense layer each. The features are both.
+    """
 
     hidden_units: PositiveCount = 512
     _: dataclasses.KW_ONLY
@@ -44,7 +47,7 @@ class ImpalaNetwork(Network):
         return layers.Conv(channels * self.width, 3, 1, "SAME", init, spectral_norm, name=name)
 
     @nn.nowrap
-    def readers(self, layer: str) -> list[str]:
+    def next_layers(self, layer: str) -> list[str]:
         streams = {"dense_0": "head", "dense_1": "value_head"}
         return [streams.get(layer) or f"{layer.removesuffix('_0')}_1"]
 

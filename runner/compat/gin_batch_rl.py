@@ -16,7 +16,7 @@ _RANDOM = {"epsilon_fn": Reference("identity_epsilon"), "epsilon_train": 1.0, "e
 
 
 def in_dopamines_words(statements: list[Statement]) -> list[Statement]:
-    """Statements that import nothing of batch_rl stay as they are."""
+    """The statements with batch_rl's names replaced, if any imports from it."""
     imports = [s for s in statements if isinstance(s, Import) and s.module.startswith("batch_rl.")]
     if not imports:
         return statements

@@ -47,7 +47,7 @@ def translate(statements: list[Statement]) -> tuple[list[Statement], list[str]]:
 
 
 def hint(name: str) -> str:
-    """For an unknown name in a configuration that was not translated."""
+    """A hint for an unknown name in a configuration that was not translated."""
     if _last(name) not in _CLASSES:
         return ""
     return " It is Dopamine's, and is translated only beside a file that imports from dopamine."
@@ -86,7 +86,7 @@ class _Source:
         return replace_names(binding.value, self._spelt_out)
 
     def take_last(self, *names: tuple[str, str]) -> Any:
-        """Of settings that mean the same, the one bound last. If none is, the first's default."""
+        """The value bound last to any of these synonyms, or else the first one's default."""
         values = {name: self.take(*name) for name in names}
         bound = [key for b in self._bindings if (key := (_last(b.owner), b.parameter)) in values]
         return values[bound[-1] if bound and bound[-1] in self._latest else names[0]]
@@ -106,7 +106,7 @@ class _Source:
             self._made.append(Binding(next(sources, self._where), file, "", owner, name, value))
 
     def finish(self) -> tuple[list[Statement], list[str]]:
-        """What was not taken is ours, or has no effect, or is a fork's."""
+        """The result of `translate`. What was not taken is ours, has no effect or is a fork's."""
         kept, ignored = [], []
         for binding in self._bindings:
             owner, parameter = _last(binding.owner), binding.parameter

@@ -19,7 +19,7 @@ AGENTS: dict[str, type[BaseAgent]] = {
 
 
 def agent_class(name: Any) -> type[BaseAgent]:
-    """From one of our names, or a reference to a user's own subclass."""
+    """The agent's class, for one of our names or a user's own subclass."""
     if isinstance(name, type) and issubclass(name, BaseAgent):
         return name
     if not isinstance(name, str) or name not in AGENTS:

@@ -22,6 +22,7 @@ _DEBUG_LIMITS = {
 
 
 def runner_setting(name: str) -> Any:
+    """The value that `Runner` would get."""
     bound = gin.get_bindings(Runner, resolve_references=False)  # Or each @name() would be called.
     return copy.deepcopy(bound[name]) if name in bound else getattr(Runner, name)  # This resolves.
 
@@ -52,7 +53,7 @@ def bound_game() -> str:
 
 
 def debug_bindings() -> list[str]:
-    """A run of seconds that still warms up, learns, copies the target, evaluates and saves."""
+    """Bindings for a run of seconds that still learns, copies the target, evaluates and saves."""
     name = gin.get_bindings(agent_factory.create_agent).get("agent_name")
     agent = agent_class(name)
     bindings = [
@@ -73,6 +74,6 @@ def debug_bindings() -> list[str]:
 
 
 def _owner(agent: type, setting: str) -> str:
-    """A user's subclass that declares no settings of its own takes its parent's bindings."""
+    """The class to bind `setting` on: a parent, where a subclass declares no settings."""
     names = filter(None, map(gin_state.name_of, agent.__mro__))
     return next(n for n in names if setting in gin_state.defaults(gin_state.matches(n)[0]))

@@ -115,7 +115,7 @@ class _Reader(config_parser.ParserDelegate):
                 self.count_parts(item, macros, depth + 1)
 
     def _count(self, size: int, depth: int) -> None:
-        """A few includes or macros that each use the last one twice would fill any memory."""
+        """Keeps the limits, as macros that each use the last one twice would fill any memory."""
         self._size += size
         if depth > MAX_DEPTH or self._size > MAX_SIZE:
             raise SettingError(
@@ -138,7 +138,7 @@ class _Reader(config_parser.ParserDelegate):
         yield from self.read(str(text), (*includers, path))
 
     def read(self, text: str, files: tuple[Path, ...]) -> Iterator[Statement]:
-        """`files` is the chain of includes that ends in this text. A binding has none."""
+        """The statements of `text`. `files` are the includes that lead to it, if it is a file."""
         file = files[-1] if files else None
 
         def place(line: int | None) -> str:

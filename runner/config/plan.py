@@ -14,7 +14,7 @@ Schedule = Literal["continuous_train_and_eval", "continuous_train"]
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Plan:
-    """Steps are agent steps, counted over all environments."""
+    """A run's settings. Steps are agent steps, counted over all environments."""
 
     schedule: Schedule = "continuous_train_and_eval"  # Evaluation never affects training.
     # Returns a Gymnasium environment.
@@ -25,7 +25,7 @@ class Plan:
     num_iterations: Count = 200
     training_steps: Count = 250_000  # In each iteration.
     evaluation_steps: Count = 125_000  # In each iteration.
-    evaluation_episodes: PositiveCount | None = None  # So many, in place of evaluation_steps.
+    evaluation_episodes: PositiveCount | None = None  # Episodes, in place of evaluation_steps.
     finish_episodes: bool = True  # With one environment, training overruns to an episode's end.
     successful_score: Number | None = None  # The run stops once an iteration has scored this.
     max_steps_per_episode: PositiveCount = MAX_EPISODE_STEPS  # Then it is truncated.
@@ -50,7 +50,7 @@ class Plan:
 
     @property
     def evaluation_budget(self) -> int:
-        """In episodes if `evaluation_episodes` is set, and else in steps."""
+        """An evaluation's length: in episodes if `evaluation_episodes` is set, else in steps."""
         if self.schedule == "continuous_train":
             return 0
         return self.evaluation_episodes or self.evaluation_steps

@@ -31,7 +31,7 @@ class ResolvedConfig:
         return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
     def changes_from(self, earlier: Mapping[str, str]) -> dict[str, tuple[str, str]]:
-        """Name -> (then, now). A setting that a later release added counts only if it is used."""
+        """The differences, as name -> (then, now). A new setting at its default is none."""
         changes = {}
         for name, value in self.values.items():
             if name not in earlier and name not in self.at_default:
@@ -51,7 +51,7 @@ def forget_earlier_builds(except_for: Collection[str]) -> None:
 
 
 def resolve(overrides: Mapping[str, Any]) -> ResolvedConfig:
-    """Call after everything is built. `overrides` are values that did not come through gin."""
+    """The settings of all that has been built. `overrides` did not come through gin."""
     resolver = _Resolver()
     for key in list(gin_state.used):
         resolver.add(*key)
@@ -157,7 +157,7 @@ def _owner(scope: str, name: str) -> str:
 
 
 def _meaning(text: str) -> Any:
-    """So that 1000000 equals 1e6."""
+    """The value that `text` spells, so that 1000000 equals 1e6."""
     try:
         return ast.literal_eval(text)
     except (SyntaxError, ValueError):

@@ -19,7 +19,7 @@ _OURS = ("runner", "agents", "replay")
 
 
 def keep_copies(run: RunDirectory, modules: Iterable[str]) -> None:
-    """modules/ has each as it was at the start. One that has changed is named, and kept too."""
+    """Copies the user's modules into the run. One that has changed is named, and kept twice."""
     for name, source in _own_files(modules).items():
         code, copy = source.read_bytes(), run.modules / name
         if copy.exists() and copy.read_bytes() != code:
@@ -34,7 +34,7 @@ def keep_copies(run: RunDirectory, modules: Iterable[str]) -> None:
 
 
 def warn_of_edits(run: RunDirectory, modules: Iterable[str]) -> None:
-    """The same weights in an edited network would give other results, and no error."""
+    """Names edited modules, as the same weights in another network give other results."""
     for name, source in _own_files(modules).items():
         if (copy := run.modules / name).exists() and source.exists():
             code = source.read_bytes()
@@ -50,7 +50,7 @@ def _later_version(copy: Path, code: bytes) -> Path:
 
 
 def _own_files(modules: Iterable[str]) -> dict[Path, Path]:
-    """By their place under modules/. Installed packages are left out: their versions name them."""
+    """The modules' files, by their place under modules/. Installed packages are left out."""
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     files = {}
     for name in modules:
@@ -64,13 +64,13 @@ def _own_files(modules: Iterable[str]) -> dict[Path, Path]:
 
 
 def folders_for_reading(run: RunDirectory) -> list[Path]:
-    """Where the run says that its modules were. A stranger could name a place that came with it."""
+    """The folders that a run names for its modules, but none that could have come with it."""
     named = (Path(folder) for folder in run.description()["imports"].values() if folder)
     return [f for f in named if f == f.resolve() and not f.is_relative_to(run.root.resolve())]
 
 
 def folders_for_training(gin_file: Path | None) -> list[Path]:
-    """Beside the file, and for a run's own config where the run had them, then its copies."""
+    """Import folders: the file's, and for a run's config the run's, then its copies."""
     if gin_file is None:
         return []
     if gin_file == (run := RunDirectory(gin_file.parent)).config and run.run_json.exists():
@@ -79,7 +79,7 @@ def folders_for_training(gin_file: Path | None) -> list[Path]:
 
 
 def import_module(module: str, folders: Sequence[Path], untrusted: Path | None) -> None:
-    """Looks in `folders` and the working directory, but runs nothing inside `untrusted`."""
+    """Imports from `folders` or the working directory, but runs nothing inside `untrusted`."""
     package = module.split(".")[0]
     importlib.invalidate_caches()
     candidates = (str(folder.resolve()) for folder in (*folders, Path()))

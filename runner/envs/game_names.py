@@ -17,7 +17,7 @@ _GYMNASIUM_SUFFIX = r"(noframeskip|deterministic)?-v(\d)$"
 
 
 def find_game(name: str) -> str | None:
-    """MsPacman, for any of `MsPacman`, `ms_pacman` and `ALE/MsPacman-v5`."""
+    """The game's own name: MsPacman for `ms_pacman` or `ALE/MsPacman-v5`. None if unknown."""
     bare = re.sub(rf"^ale/|{_GYMNASIUM_SUFFIX}|[\W_]", "", name.lower())
     return next((game for game in ROM_IDS if game.lower() == bare), None)
 
@@ -33,7 +33,7 @@ def game_in_path(path: Path) -> str | None:
 
 
 def same_game(name: str, other: str) -> bool:
-    """For Gymnasium ids too, whatever their versions."""
+    """Whether both name one Atari game, or versions of one Gymnasium id."""
     first, second = (find_game(n) or n.rsplit(":")[-1].split("-v")[0] for n in (name, other))
     return first == second
 

@@ -23,7 +23,7 @@ INPUT_BOUNDS: dict[str, Bounds] = {
 def create_gym_environment(
     environment_name: str | None = None, version: str | None = None, *, time_limit: bool = True
 ) -> gymnasium.Env[Any, Any]:
-    """`environment_name` is an id such as CartPole-v1, or its first part beside `version`.
+    """A Gymnasium environment, by an id such as CartPole-v1, or by its name and `version`.
 
     Without the id's own `time_limit`, only `Runner.max_steps_per_episode` cuts an episode.
     """
@@ -44,7 +44,7 @@ def create_gym_environment(
 
 @configurable()
 def classic_control_bounds() -> Bounds | None:
-    """For `MLPNetwork.input_bounds`: those of the configured environment, if it has any."""
+    """The configured environment's (lows, highs) for `MLPNetwork.input_bounds`, or None."""
     if gin.get_bindings("Runner").get("create_environment_fn") is not create_gym_environment:
         return None
     name = gin.get_bindings(create_gym_environment).get("environment_name")

@@ -13,7 +13,7 @@ Step = tuple[Sequence[Any], Sequence[float], Sequence[bool], Sequence[Info]]
 
 
 class VectorEnv(Protocol):
-    """It never restarts an environment unasked.
+    """N environments that step together. None restarts unasked.
 
     A step's *done* is terminal for the agent. In its info, `needs_reset` marks a truncation, and
     `game_continues` a done after which the same game goes on, as on the loss of a life.

@@ -82,20 +82,22 @@ def test_adaptive_pooling_takes_overlapping_windows():
 @pytest.mark.parametrize("multiples", [[1, 2, 3, 4], [0, 1, 2, 3]])
 def test_dueling_and_the_cosine_embedding_by_hand(multiples):
     network = agents.MLPNetwork((3,), 1, 5, dueling=True, num_cosines=4, first_cosine=multiples[0])
-    states, levels = normal(2, 6, 1), np.array([[0.1, 0.7], [0.4, 0.9]], np.float32)
+    states, fractions = normal(2, 6, 1), np.array([[0.1, 0.7], [0.4, 0.9]], np.float32)
     params = jax.tree.map(
-        lambda x: normal(*x.shape), jax.eval_shape(network.init, KEY, states, levels)["params"]
+        lambda x: normal(*x.shape), jax.eval_shape(network.init, KEY, states, fractions)["params"]
     )
 
     def dense(name, x):
         return x @ params[name]["kernel"] + params[name]["bias"]
 
-    embedding = dense("embedding", np.cos(np.pi * levels[..., None] * multiples)).clip(0)
+    embedding = dense("embedding", np.cos(np.pi * fractions[..., None] * multiples)).clip(0)
     hidden = dense("dense_0", states[:, None, :, 0] * embedding).clip(0)
     advantages = dense("head", hidden)
     expected = dense("value_head", hidden) + advantages - advantages.mean(-1, keepdims=True)
-    output = xla.jit(network.apply)({"params": params}, states, levels)
+    output = xla.jit(network.apply)({"params": params}, states, fractions)
     np.testing.assert_allclose(output.outputs, expected.swapaxes(1, 2), atol=1e-4)
+    by_released_name = network.apply({"params": params}, states, levels=fractions)
+    np.testing.assert_allclose(by_released_name.outputs, output.outputs, atol=1e-4)
     np.testing.assert_allclose(output.features, hidden.mean(1), atol=1e-5)
     np.testing.assert_allclose(output.activations["dense_0"], hidden, atol=1e-5)
 
