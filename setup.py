@@ -1,37 +1,43 @@
-"""The ranges that Levodopa accepts. constraints.txt pins the versions that were tested."""
+"""The ranges that Levodopa accepts. constraints.txt pins the versions that were tested.
+
+The lower bounds admit what Colab has installed, whose JAX must stay that of its GPU plugin.
+"""
 
 from setuptools import setup
 
-VIDEO = ["imageio-ffmpeg>=0.5", "pygame-ce>=2.5"]
+FFMPEG = "imageio-ffmpeg>=0.5"
+VIDEO = [FFMPEG, "pygame-ce>=2.5"]
 DOPAMINE = ["cramjam>=2.8", "msgpack>=1.0"]
 SLURM = ["submitit>=1.5.4,<1.6"]  # --dry_run prints the script through a private function.
 WANDB = ["wandb>=0.32"]
 
 setup(
     install_requires=[
-        "absl-py>=2.1",
+        "absl-py>=1.4",
         "ale-py>=0.12.1,<0.13",
         "charset-normalizer>=3.3",
-        "flax>=0.12.7",
+        "flax>=0.11.2",
         "gin-config>=0.5,<0.6",  # agents/config/gin_state.py reads its tables.
         "gymnasium>=1.1,<2",
         "isal>=1.6",
-        "jax>=0.10",
+        "jax>=0.7.2",
         "matplotlib>=3.9",
         "numpy>=2.0",
         "optax>=0.2.6",
         "pillow>=10",
         "psutil>=5.9",
         "pydantic>=2.7",
-        "rich>=14",
+        "rich>=13.9",
         "safetensors>=0.4.3",
         "tensorboardX>=2.6.4",
         "zstandard>=0.22",
     ],
     extras_require={
         "cuda": ["jax[cuda12]"],
+        "cuda12": ["jax[cuda12]"],
+        "cuda13": ["jax[cuda13]"],
         "video": VIDEO,
-        "colab": [*VIDEO, *DOPAMINE, "ipython>=7"],
+        "colab": [FFMPEG, *DOPAMINE, "ipython>=7"],  # pygame-ce would overwrite its pygame.
         "dopamine": DOPAMINE,
         "slurm": SLURM,
         "wandb": WANDB,

@@ -1,15 +1,19 @@
 """The notebooks, from the wheel. The copies that ran are left in each test's folder."""
 
 import copy
+import importlib.metadata
 import pickle
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from packaging.requirements import Requirement
 
 from tests.helpers import ROOT
 
@@ -69,5 +73,31 @@ def test_the_first_cell_installs_the_project(monkeypatch):
     subprocess.run([sys.executable, "-m", "venv", "venv"], check=True)
     # The pip that Python 3.11 brings wants a host in the URL of a named requirement.
     code = cell.replace("/content/levodopa", "git+" + ROOT.as_uri().replace("//", "//localhost", 1))
-    check = "importlib.invalidate_caches()\nimport runner.report, IPython, imageio_ffmpeg"
+    check = "import importlib\nimportlib.invalidate_caches()\n"
+    check += "import runner.report, IPython, imageio_ffmpeg"
     assert subprocess.run(["venv/bin/python", "-c", f"{code}\n{code}\n{check}"]).returncode == 0
+
+
+# As googlecolab/backend-info listed them in August 2026.
+COLAB = {"absl-py": "1.4.0", "ale-py": "0.12.1", "flax": "0.11.2", "gymnasium": "1.3.0"}
+COLAB |= {"jax": "0.7.2", "numpy": "2.1.3", "optax": "0.2.8", "psutil": "5.9.5", "rich": "13.9.4"}
+COLAB |= {"ipython": "7.34.0", "matplotlib": "3.10.0", "pillow": "11.3.0", "pydantic": "2.13.4"}
+
+
+def test_installing_replaces_nothing_that_colab_has():
+    with mock.patch("setuptools.setup") as setup:
+        runpy.run_path(ROOT / "setup.py")
+    extras = setup.call_args.kwargs["extras_require"]
+    needed = map(Requirement, setup.call_args.kwargs["install_requires"] + extras["colab"])
+    ranges = {requirement.name: requirement.specifier for requirement in needed}
+    assert [name for name, version in COLAB.items() if version not in ranges[name]] == []
+    assert "pygame-ce" not in ranges
+    assert [extras[name] for name in ("cuda", "cuda12", "cuda13")] == [
+        [f"jax[cuda{version}]"] for version in (12, 12, 13)
+    ]
+
+    (cell,) = {nbformat.read(path, 4).cells[1].source for path in ROOT.glob("colab/*.ipynb")}
+    with mock.patch("subprocess.run") as run:
+        exec(cell.replace('name="levodopa"', 'name="absent"'), {})
+    kept = {f"{name}=={importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "numpy")}
+    assert kept <= set(run.call_args.args[0])
