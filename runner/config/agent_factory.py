@@ -1,12 +1,15 @@
 """Makes the agent that gin names."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import gin
 import numpy as np
 from gymnasium import spaces
 
 from agents.base_agent import BaseAgent
+from agents.config import gin_state
 from agents.config.settings import configurable
 from agents.networks import images
 from replay.errors import SettingError
@@ -31,16 +34,30 @@ def create_agent(
         pixel_range = _stated_range(environment.observation_space)
     elif np.shape(pixel_range) != (2,) or not pixel_range[0] < pixel_range[1]:
         raise SettingError(f"create_agent.pixel_range is {pixel_range!r}, and must be (low, high).")
-    image_format: dict[str, Any] = {"pixel_range": pixel_range, "channels_first": channels_first}
-    return agent_class(agent_name)(
-        num_actions=int(environment.action_space.n),
-        observation_shape=environment.observation_space.shape,
-        observation_dtype=environment.observation_space.dtype,
-        num_envs=num_envs or getattr(environment, "num_envs", 1),
-        seed=seed,
-        # Only if they are set, since a user's own constructor may not take them.
-        **{name: value for name, value in image_format.items() if value is not None},
-    )
+    given: dict[str, Any] = {
+        "num_actions": int(environment.action_space.n),
+        "observation_shape": environment.observation_space.shape,
+        "observation_dtype": environment.observation_space.dtype,
+        "num_envs": num_envs or getattr(environment, "num_envs", 1),
+        "seed": seed,
+        "pixel_range": pixel_range,
+        "channels_first": channels_first,
+    }
+    # A user's own constructor may not take the last two.
+    given = {name: value for name, value in given.items() if value is not None}
+    agent = agent_class(agent_name)
+    _warn_of_overridden(agent, given)
+    return agent(**given)
+
+
+def _warn_of_overridden(agent: type[BaseAgent], given: dict[str, Any]) -> None:
+    """Names bindings that gin accepts on a user's subclass, and that `given` then replaces."""
+    owner = gin_state.name_of(agent)
+    for name, value in (gin.get_bindings(owner, resolve_references=False) if owner else {}).items():
+        if name in given and value not in (given[name], getattr(agent, name, None)):
+            warnings.warn(
+                f"{owner}.{name} has no effect: the runner sets it, to {given[name]}.", stacklevel=1
+            )
 
 
 def _stated_range(space: Any) -> tuple[float, float] | None:

@@ -12,6 +12,7 @@ import agents
 from replay.errors import SettingError
 from runner import cli, train
 from runner.envs.atari_lib import create_atari_environment
+from runner.envs.gym_lib import create_gym_environment
 from runner.run_experiment import Runner, create_agent, create_runner, load_gin_configs
 from tests.helpers import TINY_CARTPOLE, cartpole_flags, finish, start
 
@@ -253,3 +254,12 @@ def own_loss(online, target, batch, key): ...
 @gin.configurable
 class OwnNetwork(agents.MLPNetwork):
     depth: int = 1
+
+
+def test_a_binding_that_the_runner_overrides_is_reported():
+    own = ["create_agent.agent_name = @Own", "Own.network = @MLPNetwork"]
+    own += ["MLPNetwork.hidden_units = 1", "Own.num_envs = 8", "Own.pixel_range = None"]
+    load_gin_configs("base/cartpole.gin", own)
+    with pytest.warns(UserWarning, match="has no effect") as warnings:
+        create_agent(create_gym_environment())
+    assert [str(warning.message).split()[0] for warning in warnings] == ["Own.num_envs"]
