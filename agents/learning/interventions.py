@@ -87,20 +87,12 @@ class Resets:
         reset = {name for group in layers[: self.num_layers] for name in group}
         reset |= {f"{name}_norm" for name in reset}
 
-        def by_layer(change: Callable[..., Any], *trees: Tree) -> Tree:
-            return {
-                name: jax.tree.map(
-                    lambda *w, n=name: change(n in reset, *w), *(t[name] for t in trees)
-                )
-                for name in state.params
-            }
-
         def moved(is_reset: bool, weights: np.ndarray, fresh: np.ndarray) -> np.ndarray:
             return fresh if is_reset else weights + self.perturb * (fresh - weights)
 
-        params = by_layer(moved, state.params, occasion.fresh_params())
+        changed = jax.tree.map_with_path(lambda path, _: path[0].key in reset, state.params)
+        params = jax.tree.map(moved, changed, state.params, occasion.fresh_params())
         occasion.memory["count"] = occasion.memory.get("count", 0) + 1
-        changed = by_layer(lambda is_reset, _: is_reset, params)
         state = without_moments(state._replace(params=params), changed)
         return _restarted(state) if reset and not self.keep_count else state
 
@@ -115,30 +107,27 @@ def _restarted(state: LearnerState) -> LearnerState:
         is_adam = {"count", "nu"} <= set(getattr(node, "_fields", ()))
         return is_adam and hasattr(node.count, "shape")
 
-    def restart(node: Any) -> Any:
-        return jax.tree.map(np.zeros_like, node) if shares_count(node) else node
-
-    return state._replace(
-        optimizer_state=jax.tree.map(restart, state.optimizer_state, is_leaf=shares_count)
-    )
+    return _with_optimizer_nodes(state, shares_count, lambda n: jax.tree.map(np.zeros_like, n))
 
 
 def without_moments(state: LearnerState, changed: Tree) -> LearnerState:
     """Zeroes the optimizer's weight-shaped entries where `changed`, a tree of masks, is true."""
     layout: Any = jax.tree.structure(state.params)
 
-    def is_moment(node: Any) -> bool:
-        return jax.tree.structure(node) == layout
-
     def clear(mask: np.ndarray, moment: np.ndarray) -> np.ndarray:
         return np.where(mask if moment.ndim else np.all(mask), 0, moment)  # A layer's count is 0-d.
 
-    def cleared(node: Any) -> Any:
-        return jax.tree.map(clear, changed, node) if is_moment(node) else node
-
-    return state._replace(
-        optimizer_state=jax.tree.map(cleared, state.optimizer_state, is_leaf=is_moment)
+    return _with_optimizer_nodes(
+        state, lambda n: jax.tree.structure(n) == layout, lambda n: jax.tree.map(clear, changed, n)
     )
+
+
+def _with_optimizer_nodes(
+    state: LearnerState, select: Callable[[Any], bool], change: Callable[[Any], Any]
+) -> LearnerState:
+    old = state.optimizer_state
+    new = jax.tree.map(lambda n: change(n) if select(n) else n, old, is_leaf=select)
+    return state._replace(optimizer_state=new)
 
 
 _NAMING = (

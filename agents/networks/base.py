@@ -69,18 +69,26 @@ class Network(nn.Module):
             activations[name] = values.astype(jnp.float32)
         return NetworkOutput(outputs, features, activations)
 
+    def inputs(self, states: jax.Array) -> jax.Array:
+        """Images [B, H, W, C] in [0, 1], for a convolutional torso."""
+        return self.image_format.as_images(states, self.compute_dtype, type(self).__name__)
+
     def hidden(self, x: jax.Array, activations: Activations) -> jax.Array:
         """The layer whose activations are the features."""
         name = f"dense_{sum(name.startswith('dense_') for name in activations)}"
         return self.activate(name, self.dense(name, self.hidden_units)(x), activations)
 
     def head(self, features: jax.Array) -> jax.Array:
+        return self.outputs(features, features)
+
+    def outputs(self, features: jax.Array, value_features: jax.Array) -> jax.Array:
+        """The outputs [B, *output_shape]; with `dueling`, the sum of Wang et al. (2016)."""
         outputs = self.dense("head", math.prod(self.output_shape))(features)
         outputs = outputs.reshape(-1, *self.output_shape)
         if not self.dueling:
             return outputs
-        values = self.dense("value_head", math.prod(self.output_shape[1:]))(features)
-        return with_values(outputs, values)
+        values = self.dense("value_head", math.prod(self.output_shape[1:]))(value_features)
+        return values.reshape(outputs[:, :1].shape) + (outputs - outputs.mean(1, keepdims=True))
 
     def dense(self, name: str, units: int) -> nn.Module:
         if self.noisy:
@@ -113,12 +121,6 @@ def is_head(layer: str) -> bool:
     return layer.endswith("head")
 
 
-def with_values(advantages: jax.Array, values: jax.Array) -> jax.Array:
-    """The dueling sum (Wang et al. 2016) of advantages [B, A, ...] and flat values [B, n]."""
-    centred = advantages - advantages.mean(axis=1, keepdims=True)
-    return values.reshape(centred[:, :1].shape) + centred
-
-
 def for_observations(
     network: nn.Module,
     shape: Sequence[int],
@@ -136,8 +138,3 @@ def for_observations(
     if image_format == network.image_format:
         return network
     return network.clone(image_format=image_format)
-
-
-def as_images(network: Network, states: jax.Array) -> jax.Array:
-    """Images [B, H, W, C] in [0, 1], from states [B, *frame_shape, stack_size]."""
-    return network.image_format.as_images(states, network.compute_dtype, type(network).__name__)

@@ -9,7 +9,7 @@ from flax import linen as nn
 
 from agents.config.settings import PositiveCount, configurable
 from agents.networks import layers
-from agents.networks.base import SET_BY_AGENT, Activations, Network, as_images, with_values
+from agents.networks.base import SET_BY_AGENT, Activations, Network
 
 _CHANNELS = (16, 32, 32)
 
@@ -31,7 +31,7 @@ class ImpalaNetwork(Network):
         return nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
     def torso(self, states: jax.Array, activations: Activations) -> jax.Array:
-        x = as_images(self, states)
+        x = self.inputs(states)
         for stage, channels in enumerate(_CHANNELS):
             x = self.conv(f"stage_{stage}", channels, spectral_norm=False)(x)
             x = nn.max_pool(x, (3, 3), (2, 2), [(1, 1), (1, 1)])
@@ -56,12 +56,8 @@ class ImpalaNetwork(Network):
         return jnp.hstack(streams)
 
     def head(self, features: jax.Array) -> jax.Array:
-        if not self.dueling:
-            return Network.head(self, features)
-        first, second = jnp.hsplit(features, 2)
-        advantages = self.dense("head", math.prod(self.output_shape))(first)
-        values = self.dense("value_head", math.prod(self.output_shape[1:]))(second)
-        return with_values(advantages.reshape(-1, *self.output_shape), values)
+        streams = jnp.hsplit(features, 1 + self.dueling)
+        return self.outputs(streams[0], streams[-1])
 
 
 def adaptive_max_pool(x: jax.Array, size: int) -> jax.Array:

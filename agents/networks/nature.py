@@ -12,7 +12,7 @@ from pydantic import Field
 
 from agents.config.settings import Positive, PositiveCount, configurable
 from agents.networks import layers
-from agents.networks.base import SET_BY_AGENT, Activations, Network, as_images
+from agents.networks.base import SET_BY_AGENT, Activations, Network
 from agents.networks.cpu_gradients import Padding
 from replay.errors import SettingError
 
@@ -34,9 +34,6 @@ class NatureNetwork(Network):
     convolutions: _Convolutions = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
     width: PositiveCount = 1
     padding: Padding = "SAME"
-
-    def inputs(self, states: jax.Array) -> jax.Array:
-        return as_images(self, states)
 
     def torso(self, states: jax.Array, activations: Activations) -> jax.Array:
         x, name = self.inputs(states), type(self).__name__
@@ -71,7 +68,7 @@ class MotionNetwork(NatureNetwork):
 
     def inputs(self, states: jax.Array) -> jax.Array:
         """The changes between frames, and the latest frame less each of its rows' mean."""
-        frames = as_images(self, states)
+        frames = Network.inputs(self, states)
         # An Atari draws a line at a time, so the background is mostly one shade along a row.
         background = frames[..., -1:].mean(axis=2, keepdims=True)
         later = jnp.where(

@@ -25,10 +25,7 @@ class MLPNetwork(Network):
     input_bounds: Sequence[Sequence[float]] | None = None
 
     def torso(self, states: jax.Array, activations: Activations) -> jax.Array:
-        x = states.astype(jnp.float32)
-        if self.input_bounds is not None:
-            x = _rescale(self, x, self.input_bounds)
-        x = x.reshape(len(x), -1).astype(self.compute_dtype)
+        x = _as_vectors(self, states).astype(self.compute_dtype)
         for _ in range(self.num_layers - 1):
             x = self.hidden(x, activations)
         return x
@@ -44,10 +41,8 @@ class FourierNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, states: jax.Array) -> NetworkOutput:
-        x = states.astype(jnp.float32)
-        if self.input_bounds is not None:
-            x = (_rescale(self, x, self.input_bounds) + 1) / 2
-        x = x.reshape(len(x), -1)
+        x = _as_vectors(self, states)
+        x = x if self.input_bounds is None else (x + 1) / 2
         if x.shape[1] * math.log(self.order + 1) > math.log(_MOST_FOURIER_TERMS):
             raise SettingError(
                 f"FourierNetwork.order is {self.order}, and with {x.shape[1]:,} inputs that makes "
@@ -61,7 +56,11 @@ class FourierNetwork(nn.Module):
         return NetworkOutput(outputs, features, {"basis": features})
 
 
-def _rescale(network: nn.Module, states: jax.Array, bounds: Sequence[Sequence[float]]) -> jax.Array:
+def _as_vectors(network: MLPNetwork | FourierNetwork, states: jax.Array) -> jax.Array:
+    """Inputs [B, n], rescaled to [-1, 1] if the network has `input_bounds`."""
+    states, bounds = states.astype(jnp.float32), network.input_bounds
+    if bounds is None:
+        return states.reshape(len(states), -1)
     size = math.prod(states.shape[1:-1])
     is_pair = [np.shape(side) for side in bounds] == [(size,)] * 2 if np.iterable(bounds) else False
     if not is_pair or not np.less(bounds[0], bounds[1]).all():
@@ -70,4 +69,4 @@ def _rescale(network: nn.Module, states: jax.Array, bounds: Sequence[Sequence[fl
             f"of {size} numbers each."
         )
     low, high = jnp.asarray(bounds, jnp.float32).reshape(2, *states.shape[1:-1], 1)
-    return 2 * (states - low) / (high - low) - 1
+    return (2 * (states - low) / (high - low) - 1).reshape(len(states), -1)

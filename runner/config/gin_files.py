@@ -13,7 +13,7 @@ from replay.disk.storage import PathLike
 from replay.errors import SettingError, suggestion
 from runner.compat import gin_translation
 from runner.config import gin_statements, stored_settings, user_code
-from runner.config.gin_statements import Binding, Import, Macro, Reference, located
+from runner.config.gin_statements import Binding, Import, Macro, Reference, located, replace_names
 from runner.output import console
 from runner.runs.run_directory import RunDirectory
 
@@ -94,9 +94,7 @@ def _is_bound_by_user(binding: Binding) -> bool:
 
 
 def _bind(binding: Binding, macros: list[str]) -> None:
-    value = gin_statements.replace_names(
-        binding.value, lambda name: _reference(name, macros, binding.where)
-    )
+    value = replace_names(binding.value, lambda name: _reference(name, macros, binding.where))
     if not binding.parameter:
         gin.bind_parameter((binding.name, gin_state.MACRO, "value"), value)
         return

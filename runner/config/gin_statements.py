@@ -102,7 +102,9 @@ def replace_names(value: Any, replace: Callable[[Reference | Macro], Any]) -> An
     return map_leaves(lambda x: replace(x) if isinstance(x, Reference | Macro) else x, value)
 
 
-class _Reader(config_parser.ParserDelegate):
+class _Reader:
+    configurable_reference, macro = Reference, Macro  # What gin's parser calls for @ and %.
+
     def __init__(self) -> None:
         self._size = 0
 
@@ -170,14 +172,6 @@ class _Reader(config_parser.ParserDelegate):
             line = parsed[-1].location.line_num + 1 if parsed else 1
             raise SettingError(f"{place(line)} or later: gin cannot read it ({error}).") from None
         return parsed
-
-    # Called by the parser.
-
-    def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Reference:
-        return Reference(scoped_selector, evaluate)
-
-    def macro(self, name: str) -> Macro:
-        return Macro(name)
 
 
 @contextlib.contextmanager
