@@ -25,6 +25,7 @@ setup(
         "numpy>=2.0",
         "optax>=0.2.6",
         "pillow>=10",
+        "platformdirs>=3",
         "psutil>=5.9",
         "pydantic>=2.7",
         "rich>=13.9",

@@ -1,11 +1,11 @@
-"""An actor, a store of frames, a trainer and the learner, joined into an agent."""
+"""The front of every agent: it turns settings into the pure core, and runs that."""
 
 import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import jax
 import numpy as np
@@ -14,15 +14,20 @@ import optax
 from flax import linen as nn
 
 from agents import seeds
-from agents.acting.actor import Actor
+from agents.acting.actor import Actor, Order
+from agents.acting.chunks import Chunk
 from agents.acting.exploration import linearly_decaying_epsilon
-from agents.backend import xla
+from agents.acting.policy import Policy, Step
+from agents.backend import packing, xla
 from agents.backend.stopwatch import Stopwatch
+from agents.config import gin_state
 from agents.config.settings import Count, Fraction, PositiveCount, check_fields
-from agents.learning import contract
+from agents.learning import contract, format_1, whole_loss
+from agents.learning.algorithm import Algorithm
+from agents.learning.driver import NOTHING_LEARNED, Driver, Parts
 from agents.learning.learner import Learner
 from agents.learning.optimizers import create_optimizer
-from agents.learning.trainer import Trainer
+from agents.learning.schedule import Schedule
 from agents.networks.base import for_observations
 from agents.networks.nature import NatureNetwork
 from agents.protocols import BoundNetwork, LossOutput, NetworkOutput, Transitions
@@ -74,6 +79,11 @@ class BaseAgent(abc.ABC):
 
     has_target: ClassVar[bool]
     debug_settings: ClassVar[Sequence[tuple[str, int]]]  # With these it learns within 200 steps.
+    # The state is built on these, so assigning to one is refused. Any other takes effect.
+    fixed_settings: ClassVar[tuple[str, ...]] = (
+        *FROM_ENVIRONMENT,
+        *("network", "optimizer", "stack_size", "gamma"),
+    )
 
     # What makes one agent differ from another.
 
@@ -107,15 +117,25 @@ class BaseAgent(abc.ABC):
     # What makes replay differ from rollouts.
 
     @abc.abstractmethod
-    def _create_trainer(self) -> Trainer: ...
+    def update_schedule(self, *, offline: bool = False) -> Schedule: ...
+
+    @property
+    @abc.abstractmethod
+    def first_update_step(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def _kept_shape(self) -> tuple[int, ...]:
+        """See `Policy.kept_shape`."""
+
+    @abc.abstractmethod
+    def _create_driver(self, parts: Parts) -> Driver[Any]: ...
 
     @abc.abstractmethod
     def _new_replay(self, num_streams: int) -> ReplayBuffer: ...
 
     @abc.abstractmethod
-    def _example_batch(
-        self, states: np.ndarray, actions: np.ndarray, numbers: np.ndarray
-    ) -> Any: ...
+    def _example_batch(self, states: Any, actions: np.ndarray, numbers: np.ndarray) -> Any: ...
 
     @abc.abstractmethod
     def _require_capacity(self, num_streams: int) -> None: ...
@@ -126,52 +146,64 @@ class BaseAgent(abc.ABC):
         self.frame_shape = self.observation_shape[:-1] if is_grayscale else self.observation_shape
         self.stack_size = self._stack_size = self.stack_size or (4 if is_grayscale else 1)
         self.eval_mode = False
-        self.training_steps = 0
+        self.was_loaded = False  # By `load`, since a run last took it over.
         self.stopwatch = Stopwatch()
         self.dataset: FixedReplayBuffer | None = None  # Offline, it stands in for the replay.
+        self.replay_location: Literal["device", "host"] = "host"  # Where batches are drawn.
         self.replay_size = replay_source.replay_size()
         self._require_capacity(self.num_envs)
+        self._compiler = xla.gpu_options()
+        # The core is traced later, when a notebook may have bound other things.
+        with_bindings = gin_state.Snapshot().in_force()
 
         images = (self.frame_shape, self.observation_dtype, self.pixel_range, self.channels_first)
         network = for_observations(self.network(output_shape=self.output_shape), *images)
         example: Any = np.zeros((2, *self.state_shape), self.observation_dtype)
         inputs = self.network_inputs(example, _FIXED_KEY)
         self._hidden_layers = contract.hidden_layers(network, inputs, self.output_shape)
-        self.learner = Learner(
-            network,
-            self._whole_loss,
+        algorithm = Algorithm(
+            with_bindings(network.init),
+            with_bindings(network.apply),
+            with_bindings(self._whole_loss),
             self.optimizer(),
-            inputs,
-            seeds.derive(self.seed, Stream.LEARNER),
-            has_target=self.has_target,
+            self.has_target,
         )
-        self._trainer = self._create_trainer()
-        self._forward = xla.jit(self.forward)
+        self.learner = Learner(network, algorithm, inputs, seeds.derive(self.seed, Stream.LEARNER))
+        self._forward = self._compiler.jit(self.forward)
         # Evaluation has its own actor, so that it leaves no trace in training.
-        self._training_actor = self._create_actor(Stream.TRAINING_ACTOR, with_noise=True)
-        self._evaluation_actor = self._create_actor(Stream.EVALUATION_ACTOR, with_noise=False)
+        self._training_actor = self._create_actor(is_training=True)
+        self._evaluation_actor = self._create_actor(is_training=False)
+        # Training's state is in the driver, or while there is none in the form of a save.
+        self._steps, self._saved_training, self._replay_start = 0, NOTHING_LEARNED, 0
+        self._is_offline = False
+        self._driver: Driver[Any] | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        field = self.__dataclass_fields__.get(name)
+        is_setting = field.init if field else name == "replay_location"
+        if is_setting and "_driver" in vars(self) and not _is_same(value, getattr(self, name)):
+            self._before_changing(name, value)
+        super().__setattr__(name, value)
+
+    def _before_changing(self, name: str, value: Any) -> None:
+        if name in self.fixed_settings:
+            raise SettingError(
+                f"{type(self).__name__}.{name} cannot change once the agent is built. "
+                "Bind it or pass it, and build a new agent."
+            )
+        if name.startswith("epsilon_"):  # The host reads these at every step.
+            self._training_actor.message = self._evaluation_actor.message = None
+        else:  # It may have been compiled in.
+            self._dismiss_driver()
+            self._forward = self._compiler.jit(lambda params, x: self.forward(params, x))
+            self._training_actor.recompile()
+            self._evaluation_actor.recompile()
 
     def _whole_loss(
         self, online: BoundNetwork, target: BoundNetwork, batch: Any, key: jax.Array
     ) -> LossOutput:
-        def with_inputs(network: BoundNetwork) -> BoundNetwork:
-            """Given states alone, IQN's network gets random levels."""
-
-            def call(states: jax.Array, *others: jax.Array) -> NetworkOutput:
-                inputs = (states, *others) if others else self.network_inputs(states, key)
-                return network(*inputs)
-
-            return call
-
-        loss, arguments = self.loss_fn or self.loss, (with_inputs(online), with_inputs(target))
-        output = loss(*arguments, batch, key)
-        contract.require_loss_output(output, contract.name_of(loss), len(batch.actions))
-        total, metrics = output.batch_term, dict(output.metrics)
-        for auxiliary in self._auxiliary_terms():
-            terms = auxiliary(*arguments, batch, key)
-            contract.require_scalars(terms, contract.name_of(auxiliary), taken=metrics)
-            total, metrics = total + sum(terms.values()), metrics | dict(terms)
-        return LossOutput(output.per_sample, total, metrics)
+        losses = (self.loss_fn or self.loss, self._auxiliary_terms())
+        return whole_loss.evaluate(*losses, self.network_inputs, online, target, batch, key)
 
     def _auxiliary_terms(self) -> Sequence[Callable[..., Mapping[str, jax.Array]]]:
         return self.auxiliary_losses
@@ -179,30 +211,35 @@ class BaseAgent(abc.ABC):
     def check_loss(self) -> list[str]:
         """Traces the loss, so that a mistake in it shows now. Returns the names of its scalars."""
         size, state = self.replay_size.batch_size, self.learner.state
-        states = np.zeros((size, *self.state_shape), self.observation_dtype)
+        states = jax.ShapeDtypeStruct((size, *self.state_shape), self._frame_dtype)
         batch = self._example_batch(states, np.zeros(size, np.int32), np.zeros(size, np.float32))
         arguments = (state.params, state.target_params, batch, np.ones(size), state.key)
-        return list(jax.eval_shape(self.learner.objective, *arguments)[1].metrics)
+        objective = functools.partial(self.learner.algorithm.objective)  # Or JAX recalls a trace.
+        return list(jax.eval_shape(objective, *arguments)[1].metrics)
 
-    def _create_actor(self, stream: Stream, *, with_noise: bool) -> Actor:
-        @xla.jit
-        def choose(params: Any, states: jax.Array, key: jax.Array) -> jax.Array:
+    def _create_actor(self, *, is_training: bool) -> Actor:
+        def choose(params: Any, states: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
             noise_key, input_key, policy_key = jax.random.split(key, 3)
-            network = self.learner.bind(params, noise_key if with_noise else None)
-            return self.policy(network(*self.network_inputs(states, input_key)).outputs, policy_key)
+            network = self.learner.algorithm.bind(params, noise_key if is_training else None)
+            outputs = network(*self.network_inputs(states, input_key)).outputs
+            return self.policy(outputs, policy_key), outputs.astype(np.float32)
 
-        return Actor(
-            self.num_actions,
-            self._stack_size,
-            lambda states, key: choose(self.learner.state.params, states, key),
-            seeds.derive(self.seed, stream),
-        )
+        def epsilon(step: int) -> float:
+            if not is_training:
+                return self.epsilon_eval
+            period, warmup = self.epsilon_decay_period, getattr(self, "min_replay_history", 0)
+            return self.epsilon_fn(period, step, warmup, self.epsilon_train)
+
+        policy = Policy(self.num_actions, choose, self._kept_shape if is_training else (0,))
+        stream = Stream.TRAINING_ACTOR if is_training else Stream.EVALUATION_ACTOR
+        seed = seeds.derive(self.seed, stream)
+        return Actor(policy, self._stack_size, epsilon, self._compiler, seed)
 
     def forward(self, params: Any, states: jax.Array) -> NetworkOutput:
         """The network without noise, and with the same random inputs for every state and call."""
         _, *others = self.network_inputs(states[:1], _FIXED_KEY)
         repeated = (other.repeat(len(states), axis=0) for other in others)
-        return self.learner.bind(params)(states, *repeated)
+        return self.learner.algorithm.bind(params)(states, *repeated)
 
     def inspect(self, params: Any, states: np.ndarray) -> NetworkOutput:
         """`forward` on any number of states, as NumPy arrays, with the layers in order."""
@@ -213,7 +250,9 @@ class BaseAgent(abc.ABC):
         """Transitions drawn uniformly. Training's own draws stay as they were."""
         source = self.dataset or self.replay
         batch = source.sample_transition_batch(count, source.draw_uniformly(count, rng))
-        return replay_source.transitions(batch, self.gamma ** getattr(self, "update_horizon", 1))
+        discount = self.gamma ** getattr(self, "update_horizon", 1)
+        discounts = np.where(batch.terminal, 0, discount).astype(np.float32)
+        return Transitions(batch.state, batch.action, batch.reward, discounts, batch.next_state)
 
     def made_up(self, count: int, rng: np.random.Generator) -> Transitions:
         """Random transitions, to try a user's code on before there is any replay."""
@@ -226,8 +265,22 @@ class BaseAgent(abc.ABC):
         return (*self.frame_shape, self._stack_size)
 
     @property
+    def _frame_dtype(self) -> np.dtype[Any]:
+        """The observations' on the device, which has no 64-bit types."""
+        return np.dtype(jax.dtypes.canonicalize_dtype(self.observation_dtype))
+
+    @property
+    def training_steps(self) -> int:
+        return self._driver.steps if self._driver else self._steps
+
+    @training_steps.setter
+    def training_steps(self, steps: int) -> None:
+        self._dismiss_driver()
+        self._steps = steps
+
+    @property
     def updates(self) -> int:
-        return self._trainer.updates
+        return self._driver.updates if self._driver else self._saved_training["updates"]
 
     @functools.cached_property
     def replay(self) -> ReplayBuffer:
@@ -256,43 +309,79 @@ class BaseAgent(abc.ABC):
         """From observations [N, *observation_shape] to actions [N]."""
         frames = self._frames(observations)
         if self.eval_mode:
-            return self._evaluation_actor.act(frames, self.epsilon_eval)
-
-        self._fit_replay_to(len(frames))
-        actor = self._training_actor
-        if not self.replay.is_empty():
-            for stream in actor.interrupted(frames):  # No transition may span a restart.
-                self.replay.truncate(actor.latest_frames[stream], stream=stream)
-        trainer, steps = self._trainer, self.training_steps
-        epsilon = self.epsilon_fn(
-            self.epsilon_decay_period, steps, trainer.warmup_steps, self.epsilon_train
-        )
-        with self.stopwatch("acting"):
-            actions = actor.act(frames, epsilon, lambda: trainer.while_acting(self.replay, steps))
-        self._acted_on = frames, actions
-        return actions.copy()
+            result = self._evaluator(frames).start_acting(self.learner.state.params, 0)
+            return packing.fetch(result)[0].astype(np.int64)
+        self._acted_on = frames, self._driver_for(len(frames)).act(frames)
+        return self._acted_on[1].astype(np.int64)
 
     def batch_observe(
         self, observations: Sequence[Any], rewards: npt.ArrayLike, dones: Any, resets: Any
     ) -> None:
         """Stores what the last actions led to, and makes the updates that are due."""
-        frames, ended = self._frames(observations), np.logical_or(dones, resets)
+        frames = self._frames(observations)
+        scalars = (np.array(rewards, np.float32), np.array(dones, bool), np.array(resets, bool))
+        step = Step(frames, *(column.reshape(len(frames)) for column in scalars))
         if self.eval_mode:
-            self._evaluation_actor.observe(frames, ended)
-            return
+            self._evaluation_actor.observe(step)
+        else:
+            self._driver_for(len(frames)).observe(*self._acted_on, step)
 
-        self._training_actor.observe(frames, ended)
-        rewards = np.clip(rewards, -1, 1) if self.clip_rewards else np.asarray(rewards)
-        with self.stopwatch("replay"):
-            slots = self.replay.add_round(*self._acted_on, rewards, dones)
-            for stream in np.flatnonzero(resets).tolist():
-                self.replay.truncate(frames[stream], stream=stream)
-        self.training_steps += len(frames)
-        self._trainer.after_round(self.replay, self.training_steps, slots, frames)
+    @property
+    def plays_chunks(self) -> bool:
+        """False if a subclass has its own `batch_act` or `batch_observe`: a chunk skips them."""
+        return all(
+            getattr(getattr(self, name), "__func__", None) is getattr(BaseAgent, name)
+            for name in ("batch_act", "batch_observe")
+        )
+
+    def play_chunk(self, observations: Sequence[Any], order: Order) -> Chunk:
+        """As `batch_act` and `batch_observe` for many steps, in one dispatch."""
+        frames = self._frames(observations)
+        if self.eval_mode:
+            return self._evaluator(frames).play(self.learner.state.params, order, 0)
+        return self._driver_for(len(frames)).play(frames, order)
+
+    def end_evaluation(self) -> None:
+        """Cuts the episodes that `play_chunk` left unfinished."""
+        actor = self._evaluation_actor
+        actor.observe(actor.latest._replace(truncations=np.ones_like(actor.latest.truncations)))
+
+    def _evaluator(self, frames: np.ndarray) -> Actor:
+        if self._driver:
+            self._driver.require_finite_losses()
+        self._evaluation_actor.see(frames)
+        return self._evaluation_actor
+
+    def _driver_for(self, num_envs: int, *, offline: bool = False) -> Driver[Any]:
+        """Made on first use, so that evaluation and analysis do not pay for it."""
+        is_same_use = (num_envs, offline) == (self.num_envs, self._is_offline)
+        if self._driver and is_same_use and self._driver.serves(self.replay):
+            return self._driver
+        self._dismiss_driver()
+        self._is_offline = offline
+        self._fit_replay_to(num_envs)
+        parts = Parts(
+            self.learner,
+            self._training_actor,
+            self.replay,
+            self.check_loss(),
+            getattr(self, "overlap", False),
+            self._compiler,
+            self.stopwatch,
+        )
+        self._driver = self._create_driver(parts)
+        return self._driver
+
+    def _dismiss_driver(self) -> None:
+        if self._driver:
+            self._steps, self._saved_training = self._driver.steps, self._driver.saved_state()
+            self._driver = None
 
     def take_metrics(self) -> dict[str, float]:
         """The mean loss, and the loss's other scalars, since the last call."""
-        return self._trainer.take_metrics(self.replay)
+        if not (self._driver or self._saved_training["metric_count"]):
+            return {}
+        return self._driver_for(self.num_envs, offline=self._is_offline).take_metrics()
 
     def get_statistics(self) -> list[tuple[str, float]]:
         """The count of updates, and the mean loss since the last call or NaN."""
@@ -300,7 +389,7 @@ class BaseAgent(abc.ABC):
 
     def _frames(self, observations: Sequence[Any]) -> np.ndarray:
         # A copy, because an environment may write its next observation over this one.
-        frames = np.array(observations, self.observation_dtype, order="C")
+        frames = np.array(observations, self._frame_dtype, order="C")
         return frames.reshape(len(observations), *self.frame_shape)
 
     def _fit_replay_to(self, num_envs: int) -> None:
@@ -311,7 +400,7 @@ class BaseAgent(abc.ABC):
                 f"This agent's replay holds {self.num_envs} environment(s), "
                 f"so it cannot go on training with {num_envs}."
             )
-        self.replay, self.num_envs = self._new_replay(num_envs), num_envs
+        vars(self).update(replay=self._new_replay(num_envs), num_envs=num_envs)
 
     # Saving.
 
@@ -319,27 +408,31 @@ class BaseAgent(abc.ABC):
         """Writes all that shapes the agent's future into `directory`."""
         segments = archive.ReplayArchive(Path(directory, _REPLAY_FOLDER))
         state = self.state(segments if with_replay else None)
-        storage.save_tree(Path(directory, _SAVE_FILE), state)
+        storage.save_tree(Path(directory, _SAVE_FILE), state, format_version=2)
         segments.prune(archive.files_named(state["replay"]) if with_replay else ())
 
     def load(self, directory: PathLike, *, with_replay: bool = True) -> None:
-        """Takes up what `save` wrote. Without the saved replay, the agent's own is emptied."""
+        """Takes up what `save` wrote. Without the saved replay, it warms up a new one."""
         segments = archive.ReplayArchive(Path(directory, _REPLAY_FOLDER))
         self.load_state(
             storage.load_tree(Path(directory, _SAVE_FILE)), segments if with_replay else None
         )
+        self.was_loaded = True
 
     def state(self, segments: archive.ReplayArchive | None) -> Tree:
         """Writes the replay's new rows to `segments`, and returns everything else."""
+        # First, as it brings the replay's priorities up to date.
+        training = self._driver.saved_state() if self._driver else self._saved_training
         return {
             "training_steps": self.training_steps,
             "num_envs": self.num_envs,
             "replay_layout": self._replay_layout(),
             "replay": segments.save(self.replay) if segments else None,
+            "replay_start": self._replay_start,
             "learner": self.learner.saved_state(),
-            "trainer": self._trainer.state(),
-            "training_actor": self._training_actor.state(),
-            "evaluation_actor": self._evaluation_actor.state(),
+            "trainer": training,
+            "training_actor": self._training_actor.saved_state(),
+            "evaluation_actor": self._evaluation_actor.saved_state(),
         }
 
     def load_state(
@@ -355,9 +448,15 @@ class BaseAgent(abc.ABC):
                 )
             segments.restore(replay, state["replay"], skip_damage=skip_damage)
         self.learner.load_state(state["learner"])
-        self.replay, self.num_envs = replay, state["num_envs"]
-        self.training_steps = state["training_steps"]
-        self._trainer.load_state(state["trainer"], with_replay=not replay.is_empty())
+        vars(self).update(replay=replay, num_envs=state["num_envs"])
+        self._driver, self._steps = None, state["training_steps"]
+        forward = functools.partial(self.inspect, self.learner.state.params)
+        training = format_1.upgraded(state["trainer"], replay, forward, self.state_values)
+        if skip_damage or replay.is_empty():  # The rows that these speak of may be gone.
+            training = training | {"source": {}, "in_flight": None}
+        self._saved_training = training
+        # An empty replay is warmed up again.
+        self._replay_start = self._steps if replay.is_empty() else state.get("replay_start", 0)
         self._training_actor.load_state(state["training_actor"])
         self._evaluation_actor.load_state(state["evaluation_actor"])
 
@@ -366,3 +465,7 @@ class BaseAgent(abc.ABC):
             "replay_capacity": self.replay_size.replay_capacity,
             "replay_scheme": getattr(self, "replay_scheme", "rollout"),
         }
+
+
+def _is_same(value: Any, other: Any) -> bool:
+    return value is other or (isinstance(value, int | float | str) and bool(value == other))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -11,16 +11,23 @@ import numpy as np
 from agents.algorithms.losses import at_actions
 from agents.base_agent import BaseAgent
 from agents.config.settings import Count, NonNegative, PositiveCount
-from agents.learning.replay_trainer import ReplayTrainer, UpdateSchedule
+from agents.learning.core import Core
+from agents.learning.device_driver import DeviceDriver
+from agents.learning.driver import Driver, Parts
+from agents.learning.host_driver import HostDriver
+from agents.learning.schedule import Schedule
 from agents.protocols import BoundNetwork, Transitions
 from agents.sources import replay_source
+from agents.sources.device_ring import DeviceRing
+from agents.sources.host_replay import HostReplay
 from replay.circular_replay_buffer import ReplayBuffer, require_capacity
+from replay.fixed_replay_buffer import FixedReplayBuffer
 from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class ReplayAgent(BaseAgent):
-    """Its loss is given `Transitions`. `UpdateSchedule` explains the periods."""
+    """Its loss is given `Transitions`."""
 
     update_horizon: PositiveCount = 1  # The n of n-step returns.
     min_replay_history: Count = 20_000  # Steps before the first update.
@@ -28,12 +35,13 @@ class ReplayAgent(BaseAgent):
     updates_per_period: PositiveCount = 1  # Updates each time.
     target_update_period: PositiveCount = 8_000  # Steps between copies to the target network.
     replay_scheme: Literal["uniform", "prioritized"] = "uniform"  # How batches are drawn.
-    updates_per_dispatch: PositiveCount = 1  # Updates wait until so many can go to the device.
-    overlap: bool = False  # Learn while the emulators step, and act on weights one round old.
+    updates_per_dispatch: PositiveCount = 1  # Updates wait until so many can be drawn at once.
+    overlap: bool = False  # Learn while the emulators step, and act on weights one step old.
     double_dqn: bool = False  # The online network picks the next action.
     cql_alpha: NonNegative = 0.0  # The weight of CQL's penalty.
 
     has_target = True
+    fixed_settings = (*BaseAgent.fixed_settings, "update_horizon", "replay_scheme")
     debug_settings = (
         ("min_replay_history", 150),
         ("target_update_period", 100),
@@ -51,8 +59,8 @@ class ReplayAgent(BaseAgent):
         """The target network's outputs [B, ...] for the best action in each of `next_states`."""
         outputs = target(next_states).outputs
         # Double Q-learning (van Hasselt et al. 2016) lets the online network choose.
-        judged = online(next_states).outputs if self.double_dqn else outputs
-        return at_actions(outputs, self.q_values(judged).argmax(axis=-1))
+        choosing = online(next_states).outputs if self.double_dqn else outputs
+        return at_actions(outputs, self.q_values(choosing).argmax(axis=-1))
 
     def conservative_penalty(
         self, online: BoundNetwork, target: BoundNetwork, batch: Transitions, key: jax.Array
@@ -65,30 +73,59 @@ class ReplayAgent(BaseAgent):
     def _auxiliary_terms(self) -> Sequence[Callable[..., Mapping[str, jax.Array]]]:
         return [*self.auxiliary_losses, *([self.conservative_penalty] if self.cql_alpha else [])]
 
-    def _example_batch(
-        self, states: np.ndarray, actions: np.ndarray, numbers: np.ndarray
-    ) -> Transitions:
+    def _example_batch(self, states: Any, actions: np.ndarray, numbers: np.ndarray) -> Transitions:
         return Transitions(states, actions, numbers, numbers, states)
 
     def learn_offline(self, steps: int) -> None:
         """Makes the updates that so many agent steps would bring, from `dataset`."""
-        assert self.dataset
-        assert isinstance(self._trainer, ReplayTrainer)
-        self.training_steps += steps
-        self._trainer.catch_up(self.dataset, self.training_steps, warmup=0)
+        driver = self._driver_for(self.num_envs, offline=True)
+        assert isinstance(driver, HostDriver)
+        driver.steps += steps
+        driver.learn()
 
-    def _create_trainer(self) -> ReplayTrainer:
-        schedule = UpdateSchedule(
-            self.min_replay_history,
-            self.update_period,
-            self.updates_per_period,
-            self.target_update_period,
-            self.updates_per_dispatch,
-            self.overlap,
+    @property
+    def first_update_step(self) -> int:
+        return self.update_schedule(offline=self._is_offline).next_update(0)
+
+    def update_schedule(self, *, offline: bool = False) -> Schedule:
+        warmup = 0 if offline else self._replay_start + self.min_replay_history
+        return Schedule(
+            warmup,
+            origin=warmup - warmup % self.update_period,
+            period=self.update_period * self.updates_per_dispatch,
+            draws=self.updates_per_period,
+            batches_per_draw=self.updates_per_dispatch,
+            copy_period=self.target_update_period,
         )
-        return ReplayTrainer(
-            self.learner, self.stopwatch, schedule, self.gamma**self.update_horizon
-        )
+
+    @property
+    def plays_chunks(self) -> bool:
+        """With `overlap` the host steps the emulators: inside a program, they would wait."""
+        return super().plays_chunks and (self.eval_mode or not self.overlap)
+
+    @property
+    def _kept_shape(self) -> tuple[int, ...]:
+        return (0,)
+
+    def _create_driver(self, parts: Parts) -> Driver[Any]:
+        def core(source: Any) -> Core[Any]:
+            algorithm, policy = self.learner.algorithm, parts.actor.policy
+            schedule = self.update_schedule(offline=self._is_offline)
+            return Core(algorithm, policy, source, schedule, self.clip_rewards)
+
+        shape = (self.updates_per_dispatch, self.replay_size.batch_size)
+        horizon, progress = self.update_horizon, (self._steps, self._saved_training)
+        if self.replay_location == "device" and not self._is_offline:
+            ring = DeviceRing(self._stack_size, horizon, self.gamma, shape, self._priority_rule)
+            return DeviceDriver(core(ring), parts, *progress)
+        source = HostReplay(self._host_buffer, horizon, self.gamma, shape)
+        return HostDriver(core(source), parts, *progress)
+
+    def _host_buffer(self) -> ReplayBuffer | FixedReplayBuffer:
+        if not self._is_offline:
+            return self.replay
+        assert self.dataset
+        return self.dataset
 
     def _new_replay(self, num_streams: int) -> ReplayBuffer:
         create: Callable[..., ReplayBuffer] = ReplayBuffer

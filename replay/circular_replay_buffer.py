@@ -1,5 +1,6 @@
 """A circular buffer that stores each frame once and builds stacks and returns on sampling."""
 
+import itertools
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,15 +12,13 @@ import numpy.typing as npt
 from replay.core import frames, transitions
 from replay.core.rings import Rings
 from replay.core.row_index import Change, RowIndex
-from replay.core.transitions import ABSENT, FINAL, PADDING, STEP, TERMINAL, ReplayElement
+from replay.core.transitions import FINAL, PADDING, STEP, TERMINAL, ReplayElement
 from replay.disk.storage import PathLike, Tree
 from replay.dopamine import interchange
 from replay.dopamine.interchange import CHECKPOINT_DURATION
 from replay.errors import SettingError
 
 __all__ = ["CHECKPOINT_DURATION", "ReplayBuffer", "ReplayElement"]
-
-_BETWEEN_EPISODES = (ABSENT, TERMINAL, FINAL)  # By the kind of a stream's newest row.
 
 
 class ReplayBuffer:
@@ -121,28 +120,31 @@ class ReplayBuffer:
         if final_observation is not None:
             _check_shape(self._elements[0], final_observation)
 
-        if self._newest_kind(stream) in _BETWEEN_EPISODES:
+        if self._newest_kind(stream) != STEP:
             self._pad(stream)
         self._write(stream, TERMINAL if is_terminal else STEP, values)
         if final_observation is not None:
             self.truncate(final_observation, stream=stream)
 
-    def add_round(self, *records: Any) -> np.ndarray:
-        """Like `add` for all N streams at once, from columns [N, ...]. Returns the slots [N]."""
+    def add_steps(self, *records: np.ndarray) -> None:
+        """Like `add` for T steps of all N streams, from columns [T, N, ...] that fit the rings."""
         self._require_fit()
         rings, streams = self._rings, np.arange(len(self._rings))
-        self._check_add_types(*(record[0] for record in records))
-        if {len(record) for record in records} != {len(rings)}:
-            raise ValueError(f"A round has one record for each of the {len(rings)} streams.")
-        terminals = np.asarray(records[3]) != 0
+        self._check_add_types(*(record[0, 0] for record in records))
+        if {record.shape[1] for record in records} != {len(rings)}:
+            raise ValueError(f"A step has one record for each of the {len(rings)} streams.")
+        terminals = records[3] != 0
         records = (*records[:3], terminals, *records[4:])
-        values = [np.asarray(v, e.type) for v, e in zip(records, self._elements, strict=True)]
+        kinds = np.where(terminals, TERMINAL, STEP)
 
-        newest = self._index.kinds[rings.slot(streams, rings.counts - 1)]
-        for stream, kind in enumerate(newest.tolist()):
-            if kind in _BETWEEN_EPISODES:
+        # Padding follows a terminal step, so the steps are written in runs that end at one.
+        stops = [*(np.flatnonzero(terminals[:-1].any(axis=1)) + 1).tolist(), len(terminals)]
+        for start, stop in itertools.pairwise([0, *stops]):
+            newest = self._index.kinds[rings.slot(streams, rings.counts - 1)]
+            for stream in np.flatnonzero(newest != STEP).tolist():
                 self._pad(stream)
-        return self._write(streams, np.where(terminals, TERMINAL, STEP), values)
+            ahead = np.arange(stop - start)[:, None]
+            self._write(streams, kinds[start:stop], [r[start:stop] for r in records], ahead)
 
     def truncate(self, final_observation: npt.ArrayLike, *, stream: int = 0) -> None:
         """Ends the stream's episode, if one is under way, without making it terminal."""
@@ -169,19 +171,18 @@ class ReplayBuffer:
         for _ in range(self._stack_size - 1):
             self._write(stream, PADDING, [])
 
-    def _write(self, stream: Any, kind: Any, values: list[Any]) -> Any:
-        """Writes a row to a stream, or to each of several, and returns the slot or slots.
+    def _write(self, stream: Any, kind: Any, values: list[Any], ahead: Any = 0) -> None:
+        """Writes a row to a stream, or to streams [N] the rows `ahead` [T, 1] of their cursors.
 
         Columns beyond `values` get zeros.
         """
-        slot = self._rings.slot(stream, self._rings.counts[stream])
+        slots = self._rings.slot(stream, self._rings.counts[stream] + ahead)
         for index, column in enumerate(self._store.values()):
-            column[slot] = values[index] if index < len(values) else 0
-        self._index.kinds[slot] = kind
-        self._rings.counts[stream] += 1
-        self.add_count += slot.size
+            column[slots] = values[index] if index < len(values) else 0
+        self._index.kinds[slots] = kind
+        self._rings.counts[stream] += np.size(ahead)
+        self.add_count += slots.size
         self._update_invalid_range()
-        return slot
 
     def _update_invalid_range(self) -> None:
         rings = self._rings
@@ -247,21 +248,57 @@ class ReplayBuffer:
             slots = np.asarray(indices, np.int64)
             if slots.shape != (batch_size,):
                 raise AssertionError(f"Expected {batch_size} indices, and got {slots.size}.")
-        elif self.count_transitions():
-            slots = self._draw(batch_size)
         else:
-            raise RuntimeError("The replay buffer holds no valid transition yet. Add more steps.")
+            slots = self.draw(batch_size)
         windows = self._rings.neighbours(slots, self._window)
         return transitions.gather(self._store, windows, self._stack_size, self._gamma)
 
+    def draw(self, count: int | None = None) -> np.ndarray:
+        """The indices of a batch of valid transitions."""
+        self._require_transitions()
+        return self._draw(self._batch_size if count is None else count)
+
     def draw_uniformly(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Valid indices [count], from the caller's generator and whatever the priorities."""
+        self._require_transitions()
+        return self._index.draw(count, rng)
+
+    def read_windows(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
+        """See `transitions.read_windows`."""
+        windows = self._rings.neighbours(indices, self._window)
+        return transitions.read_windows(self._store, windows, self._stack_size)
+
+    def _require_transitions(self) -> None:
         if not self.count_transitions():
             raise RuntimeError("The replay buffer holds no valid transition yet. Add more steps.")
-        return self._index.draw(count, rng)
 
     def _draw(self, count: int) -> np.ndarray:
         return self._index.draw(count, self._rng)
+
+    # What a copy on a device is built from.
+
+    @property
+    def row_counts(self) -> np.ndarray:
+        """[N]: the rows ever added to each stream."""
+        return self._rings.counts
+
+    def rows(self) -> dict[str, Any]:
+        """Every column [slots, ...] by name, and the rows' "kind". They are not copies."""
+        return self._store | {"kind": self._index.kinds}
+
+    def all_priorities(self) -> tuple[np.ndarray, float]:
+        """Each slot's, which is 0 where no transition starts, and that of a new transition."""
+        self._index_new_rows()
+        return self._index.valid.astype(np.float64), 1.0
+
+    def latest_steps(self, count: int) -> np.ndarray:
+        """The slots [T, N] of each stream's newest `count` steps, or of fewer if one has fewer."""
+        rings, found = self._rings, []
+        for stream, start in enumerate(rings.oldest.tolist()):
+            slots = rings.slots(stream, start, rings.counts[stream])
+            found.append(slots[np.isin(self._index.kinds[slots], (STEP, TERMINAL))])
+        count = min(count, *map(len, found))
+        return np.stack([slots[len(slots) - count :] for slots in found], axis=1)
 
     # Whole-buffer files, in Dopamine's format.
 

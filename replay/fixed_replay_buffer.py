@@ -136,11 +136,17 @@ class FixedReplayBuffer:
             rows = np.asarray(indices, np.int64)
             if not np.isin(rows, self.valid_indices).all():
                 raise ValueError("Only the indices in valid_indices start a transition.")
-        elif self.count_transitions():
-            rows = self.draw_uniformly(batch_size or self.batch_size, self._rng)
         else:
-            raise RuntimeError(f"The rows loaded from {self._directory} make no valid transition.")
+            rows = self.draw(batch_size)
         return transitions.gather(self._store, self._windows(rows), self._stack_size, self._gamma)
+
+    def draw(self, count: int | None = None) -> np.ndarray:
+        if not self.count_transitions():
+            raise RuntimeError(f"The rows loaded from {self._directory} make no valid transition.")
+        return self.draw_uniformly(count or self.batch_size, self._rng)
+
+    def read_windows(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
+        return transitions.read_windows(self._store, self._windows(indices), self._stack_size)
 
     def draw_uniformly(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return rng.choice(self.valid_indices, count)

@@ -73,7 +73,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         saved = shard.priorities()
         super()._adopt(shard, files)
         if saved and not self._misfit:
-            self._restore_priorities(*saved)
+            self.restore_priorities(*saved)
 
     def _state(self) -> Tree:
         self._index_new_rows()
@@ -84,9 +84,14 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def _load_state(self, state: Tree) -> None:
         super()._load_state(state)
-        self._restore_priorities(state["priorities"], state["max_priority"])
+        self.restore_priorities(state["priorities"], state["max_priority"])
 
-    def _restore_priorities(self, priorities: np.ndarray, max_priority: float) -> None:
+    def all_priorities(self) -> tuple[np.ndarray, float]:
+        self._index_new_rows()
+        return self._tree.leaves, self._max_priority
+
+    def restore_priorities(self, priorities: np.ndarray, max_priority: float) -> None:
+        """The inverse of `all_priorities`."""
         self._index_new_rows()
         slots = np.flatnonzero(self._index.valid)
         self._tree.set(slots, priorities[slots])

@@ -103,8 +103,13 @@ class _Progress:
     def finished(self) -> bool:
         return self.t >= self._stop
 
-    def record(self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray) -> None:
-        self.t += len(ended)
+    def steps_left(self, num_envs: int) -> float:
+        return self._stop - self.t
+
+    def record(
+        self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray, steps: int
+    ) -> None:
+        self.t += steps
         self.episodes += int(ended.sum())
         self._recent.extend(returns[ended])
 

@@ -13,6 +13,7 @@ from absl import flags
 from replay.errors import SettingError, UserError, suggestion
 from runner import startup
 from runner.output import console
+from runner.process import prepare_process
 
 COMMANDS = ("train", "evaluate", "coherence", "sweep", "report", "export")
 
@@ -87,6 +88,7 @@ def run(
         return 0
     try:
         startup.imports_are_done()
+        prepare_process()
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: console.warn(str(message))
             command(values, *map(path, _parse(values, arguments, takes_paths)))

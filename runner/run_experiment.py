@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from agents.base_agent import BaseAgent
@@ -24,17 +25,25 @@ from runner.config.plan import Plan, Schedule
 from runner.envs.factory import EnvFactory
 from runner.envs.game_names import find_game
 from runner.output import console, wandb_sink
+from runner.process import prepare_process
 from runner.runs.checkpoints import has_save
 from runner.runs.run_directory import RunDirectory
 from runner.runs.saved_agent import load_agent
 from runner.runs.writing import writing_to
-from runner.training import offline, resources, warm_start
+from runner.training import offline, replay_location, resources, warm_start
 from runner.training.experience import Experience, OnlinePlay
 from runner.training.iterations import Parts
 from runner.training.signals import StopSignals
 from runner.training.trainer import Trainer
 
-__all__ = ["Runner", "create_agent", "create_runner", "load_agent", "load_gin_configs"]
+__all__ = [
+    "Runner",
+    "create_agent",
+    "create_runner",
+    "load_agent",
+    "load_gin_configs",
+    "prepare_process",
+]
 
 _load = gin_files.load
 
@@ -100,6 +109,12 @@ class Runner(Plan):
             kept_steps=self.keep_replay * self.num_iterations * self.training_steps,
         )
         self._directory.require_same_run(self._config)
+        recorded = None
+        if self._directory.run_json.exists():
+            recorded = self._directory.description().get("replay_location", "host")
+        spare = resources.memory_limit() - self._needs.memory
+        self._placement = replay_location.choose(self, self.agent, recorded, spare)
+        self._has_run = False
 
     @console.surviving_closed_streams()
     def run_experiment(self) -> None:
@@ -114,22 +129,21 @@ class Runner(Plan):
             self._bindings.in_force(),
         ):
             directory.require_same_run(self._config)  # Another process may have got here first.
+            self._prepare_agent()
             if not directory.run_json.exists():
                 directory.describe(description, self._config)
-                if self.agent.training_steps:  # Its directory was deleted, to start again.
-                    self.agent = self._create_agent()
-                    self._experience = self._open_experience()
             hold.watch(directory.run_json.name)  # `rm -r run/*` leaves the folder and its lock.
             # Saves hold the plural for any count, and a resume compares that text.
             device = description["device"].replace(" 1 cores", " 1 core")
             console.say(
                 f"{type(self.agent).__name__} on {self._envs.name}, seed {self.seed}, "
-                f"on {device}, in {directory.root}"
+                f"on {device}, {self._placement.wording}, in {directory.root}"
             )
             user_code.keep_copies(directory, self._config.imports)
             with contextlib.closing(Trainer(self, directory, self._parts())) as trainer:
                 trainer.resume_or_start()
-                directory.describe(directory.description(), self._config)
+                placed = {"replay_location": self._placement.location}
+                directory.describe(directory.description() | placed, self._config)
                 trainer.run(signals)
         iterations = console.counted(len(trainer.history), "iteration")
         outcome = f"All {iterations} are done" if len(trainer.history) != 1 else "It is done"
@@ -143,11 +157,28 @@ class Runner(Plan):
 
     def preview(self) -> str:
         """The resolved config, and the memory and disk that the run is expected to need."""
-        memory, disk = console.size(self._needs.memory), console.size(self._needs.disk)
+        in_host_memory = self._placement.device_bytes * (jax.default_backend() == "cpu")
+        memory = console.size(self._needs.memory + in_host_memory)
         return (
             f"{self._config.text()}\n# Directory: {self._directory.root}\n"
-            f"# Expected memory: {memory}\n# Expected disk: {disk}"
+            f"# Batches: {self._placement.wording}\n"
+            f"# Expected memory: {memory}\n# Expected disk: {console.size(self._needs.disk)}"
         )
+
+    def _prepare_agent(self) -> None:
+        """A new run goes on from whatever the caller has loaded into the agent."""
+        is_new = not has_save(self._directory)
+        is_callers = self.agent.was_loaded or (self.agent.training_steps and not self._has_run)
+        if is_callers and not is_new:
+            raise SettingError(
+                f"{self._directory.root} holds a run, whose save would replace the agent that was "
+                "loaded or trained. Choose another base_dir to go on from that agent."
+            )
+        if is_new and self._has_run and not is_callers:  # The run was deleted, to start again.
+            self.agent = self._create_agent()
+            self._experience = self._open_experience()
+        self.agent.replay_location = self._placement.location
+        self.agent.was_loaded, self._has_run = False, True
 
     def _parts(self) -> Parts:
         measure = functools.partial(
@@ -188,6 +219,7 @@ class Runner(Plan):
     def _description(self) -> Tree:
         return {
             "seed": self.seed,
+            "replay_location": self._placement.location,
             "settings_revision": stored_settings.REVISION,
             "protocol": self._envs.describe()
             | {"max_steps_per_episode": self.max_steps_per_episode},

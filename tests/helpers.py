@@ -18,6 +18,7 @@ from runner.training.trainer import Trainer
 ROOT = Path(__file__).resolve().parents[1]
 TIMINGS = ("elapsed_seconds", "train_steps_per_second", "eval_steps_per_second")
 TIMINGS += ("emulator_seconds", "acting_seconds", "replay_seconds", "learning_seconds")
+TIMINGS += ("chunk_seconds",)
 
 TINY_CARTPOLE = [
     "MLPNetwork.hidden_units = 16",

@@ -1,73 +1,177 @@
-"""The actor: a stack of frames for each environment, and epsilon-greedy choices."""
+"""The host's half of acting: it sends the newest frames, and fetches the actions."""
 
+import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
+from agents.acting import chunks
+from agents.acting.chunks import Chunk, CompiledStep, Request
+from agents.acting.policy import ActorState, Policy, Step
+from agents.backend import packing
+from agents.backend.packing import Packed
+from agents.backend.xla import Compiler
 from replay.disk.storage import Tree
+
+_CHUNK_BYTES = 2**22  # The frames of a chunk are fetched whole, however early it ends.
+_CHUNK_STEPS = 128
+
+
+class Message(NamedTuple):
+    """All that the device is told in a step."""
+
+    step: Step
+    epsilon: Any  # float32: for acting on the step's frames.
+    is_new: Any  # bool: the step has yet to be stored.
+    learns: Any  # bool: the updates that are due may follow.
+
+
+class Order(NamedTuple):
+    """A chunk that the runner asks for."""
+
+    env_step: CompiledStep
+    env_state: Any
+    length: int  # Vector steps, at most.
+    steps_left: np.ndarray  # [N]: until each episode is truncated.
 
 
 class Actor:
+    """`epsilon` takes a count of agent steps. Frames are [N, *frame_shape], of at most 32 bits."""
+
+    state: ActorState
+    latest: Step  # In NumPy arrays. Its frames are those to act on next.
+    message: Packed[Message] | None  # `latest` on the device, once it has been sent.
+
     def __init__(
         self,
-        num_actions: int,
+        policy: Policy,
         stack_size: int,
-        policy: Callable[[np.ndarray, np.ndarray], ArrayLike],
+        epsilon: Callable[[int], float],
+        compiler: Compiler,
         seed: np.random.SeedSequence,
     ) -> None:
-        """`policy` takes states [N, *frame_shape, stack_size] and a random key, to actions [N]."""
-        self._num_actions = num_actions
+        self.policy = policy
         self._stack_size = stack_size
-        self._policy = policy
-        self._key = seed.generate_state(2)
-        self._rng = np.random.default_rng(seed)
-        self._stacks = np.zeros(0)  # [N, stack_size, *frame_shape], oldest frame first.
-        self.latest_frames = np.zeros(0)  # [N, *frame_shape]: what the last actions led to.
+        self._epsilon = epsilon
+        self._compiler = compiler
+        self._start(np.zeros(0), seed.generate_state(2))
+        self.recompile()
+
+    def recompile(self) -> None:
+        self.act_program = self._compiler.jit(functools.partial(_act, self.policy))
+        self.chunk_program = self._compiler.jit(
+            functools.partial(_play, self.policy), static_argnums=0
+        )
 
     def interrupted(self, frames: np.ndarray) -> np.ndarray:
-        """The environments that have been restarted behind our back since `observe`."""
-        if frames.shape != self.latest_frames.shape:
-            return np.arange(len(self.latest_frames))
-        was, now = (f.reshape(len(f), -1).view(np.uint8) for f in (self.latest_frames, frames))
-        return np.flatnonzero((was != now).any(axis=1))
+        """Bool: the environments that have been restarted, unannounced, since their last step."""
+        latest = self.latest
+        goes_on = ~(latest.terminals | latest.truncations)
+        if frames.shape != latest.frames.shape:
+            return goes_on
+        was, now = (f.reshape(len(f), -1).view(np.uint8) for f in (latest.frames, frames))
+        return goes_on & (was != now).any(axis=1)
 
-    def act(
-        self, frames: np.ndarray, epsilon: float, meanwhile: Callable[[], None] = lambda: None
-    ) -> np.ndarray:
-        """Pushes frames [N, *frame_shape] onto the stacks, and returns actions [N].
+    def see(self, frames: np.ndarray) -> np.ndarray:
+        """Takes the frames to act on next. Returns `interrupted(frames)`."""
+        latest = self.latest
+        if frames.shape == latest.frames.shape and frames.tobytes() == latest.frames.tobytes():
+            return np.zeros(len(frames), bool)
+        interrupted = self.interrupted(frames)
+        if frames.shape == latest.frames.shape:
+            self.observe(
+                latest._replace(frames=frames, truncations=latest.truncations | interrupted)
+            )
+        else:
+            self._start(frames, self.state.key)
+        return interrupted
 
-        It calls `meanwhile` once the device has been asked for the actions.
-        """
-        # A new array each time: the device may still be reading the last one.
-        stacks = np.zeros((len(frames), self._stack_size, *frames.shape[1:]), frames.dtype)
-        if self._stacks.shape == stacks.shape and self.latest_frames.shape == frames.shape:
-            stacks[:, :-1] = self._stacks[:, 1:]
-            stacks[self.interrupted(frames)] = 0
-        stacks[:, -1] = frames
-        self._stacks = stacks
+    def observe(self, step: Step) -> None:
+        self.latest, self.message = step, None
 
-        explores = self._rng.random(len(frames)) < epsilon
-        actions = self._rng.integers(self._num_actions, size=len(frames))
-        self._key = self._key + np.array([0, 1], np.uint32)  # Any two keys are independent.
-        chosen = actions if explores.all() else self._policy(np.moveaxis(stacks, 1, -1), self._key)
-        meanwhile()
-        return np.where(explores, actions, chosen)
+    def send(self, agent_steps: int, *, is_new: bool = False) -> Any:
+        """Sends the latest step. Unless an environment restarts, acting reads the same message."""
+        epsilon = np.float32(self._epsilon(agent_steps))
+        message = Message(self.latest, epsilon, np.bool_(is_new), np.True_)
+        self.message = packing.send(message)
+        return self.message
 
-    def observe(self, frames: np.ndarray, ended: np.ndarray) -> None:
-        self.latest_frames = frames
-        self._stacks[ended] = 0
+    def start_acting(self, params: Any, agent_steps: int, flag: Any = None) -> Packed[Any]:
+        """Dispatches the choice of actions [N], to be fetched along with `flag`."""
+        message = self.message or self.send(agent_steps)
+        self.state, result = self.act_program(params, self.state, message, flag)
+        goes_on = np.zeros_like(self.latest.terminals)
+        self.observe(self.latest._replace(terminals=goes_on, truncations=goes_on))
+        return result
 
-    def state(self) -> Tree:
-        rng = self._rng.bit_generator.state
-        return {
-            "rng": rng,
-            "key": self._key,
-            "stacks": self._stacks,
-            "latest_frames": self.latest_frames,
-        }
+    def request(self, order: Order, agent_steps: int) -> Packed[Request]:
+        frames = self.latest.frames
+        epsilons = np.zeros(min(max(_CHUNK_BYTES // frames.nbytes, 1), _CHUNK_STEPS), np.float32)
+        length = min(order.length, len(epsilons))
+        epsilons[:length] = [self._epsilon(agent_steps + t * len(frames)) for t in range(length)]
+        steps_left = np.minimum(order.steps_left, length + 1).astype(np.int32)
+        return packing.send(
+            Request(order.env_state, self.latest, epsilons, np.int32(length), steps_left)
+        )
 
-    def load_state(self, state: Tree) -> None:
-        self._rng.bit_generator.state = state["rng"]
-        self._key = state.get("key", self._key)
-        self._stacks, self.latest_frames = state["stacks"], state["latest_frames"]
+    def play(self, params: Any, order: Order, agent_steps: int) -> Chunk:
+        """Plays a chunk with weights that stay as they are."""
+        request = self.request(order, agent_steps)
+        self.state, result = self.chunk_program(order.env_step, params, self.state, request)
+        return self.receive(result)
+
+    def receive(self, result: Packed[Chunk]) -> Chunk:
+        """Fetches a chunk, less the rows that it did not fill."""
+        chunk = packing.fetch(result)
+        length = int(chunk.length)
+        steps = Step(*(column[:length] for column in chunk.steps))
+        self.observe(Step(*(column[-1] for column in steps)))
+        return chunk._replace(length=length, actions=chunk.actions[:length], steps=steps)
+
+    def _start(self, frames: np.ndarray, key: Any) -> None:
+        count = len(frames)
+        self.state = ActorState(
+            np.zeros((count, self._stack_size, *frames.shape[1:]), frames.dtype),
+            np.zeros(count, np.int32),
+            np.zeros((count, *self.policy.kept_shape), np.float32),
+            key,
+        )
+        self.latest = Step(frames, np.zeros(count, np.float32), *np.zeros((2, count), bool))
+        self.message = None
+
+    def saved_state(self) -> Tree:
+        stacks = np.array(self.state.stacks)
+        stacks[self.latest.terminals | self.latest.truncations] = 0
+        key = np.asarray(self.state.key)
+        return {"key": key, "stacks": stacks, "latest_frames": self.latest.frames}
+
+    def load_state(self, saved: Tree) -> None:
+        frames = saved["latest_frames"]
+        frames = frames.astype(jax.dtypes.canonicalize_dtype(frames.dtype))
+        self._start(frames, saved.get("key", self.state.key))
+        if saved["stacks"].shape == self.state.stacks.shape:
+            self.state = self.state._replace(stacks=saved["stacks"].astype(frames.dtype))
+
+
+def _act(
+    policy: Policy, params: Any, actor: ActorState, message: Packed[Message], flag: Any
+) -> tuple[ActorState, Packed[Any]]:
+    step, epsilon, *_ = message.unpack()
+    actor = policy.act(params, actor, step, epsilon)
+    return actor, packing.pack((actor.actions, flag))
+
+
+def _play(
+    policy: Policy, env_step: CompiledStep, params: Any, actor: ActorState, request: Packed[Request]
+) -> tuple[ActorState, Packed[Chunk]]:
+    def act(actor: ActorState, step: Step, epsilon: jax.Array) -> tuple[ActorState, ActorState]:
+        actor = policy.act(params, actor, step, epsilon)
+        return actor, actor
+
+    actor, chunk = chunks.play(
+        env_step, act, lambda actor, _: (actor, jnp.bool_(False)), actor, request.unpack()
+    )
+    return actor, packing.pack(chunk)

@@ -7,7 +7,9 @@ import optax
 
 def at_actions(values: jax.Array, actions: jax.Array) -> jax.Array:
     """Picks from values [B, A, ...] those of actions [B]."""
-    return values[jnp.arange(len(actions)), actions]
+    # Indexing would have a scatter as its gradient, which deterministic GPU kernels make slow.
+    is_taken = actions[:, None] == jnp.arange(values.shape[1])
+    return jnp.where(is_taken.reshape(*is_taken.shape, *[1] * (values.ndim - 2)), values, 0).sum(1)
 
 
 def project_distribution(

@@ -27,6 +27,8 @@ class QuantileAgent(ReplayAgent):
     num_atoms: PositiveCount = 200
     kappa: Positive = 1.0  # Where the Huber loss turns linear.
 
+    fixed_settings = (*ReplayAgent.fixed_settings, "num_atoms")
+
     @property
     def output_shape(self) -> tuple[int, ...]:
         return (self.num_actions, self.num_atoms)

@@ -32,6 +32,8 @@ class RainbowAgent(ReplayAgent):
     vmin: Number | None = None  # -vmax.
     vmax: Number = 10.0
 
+    fixed_settings = (*ReplayAgent.fixed_settings, "num_atoms", "vmin", "vmax")
+
     def __post_init__(self) -> None:
         if self.vmin is None:
             self.vmin = -self.vmax

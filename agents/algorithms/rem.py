@@ -19,6 +19,8 @@ class REMAgent(ReplayAgent):
 
     num_heads: PositiveCount = 200
 
+    fixed_settings = (*ReplayAgent.fixed_settings, "num_heads")
+
     @property
     def output_shape(self) -> tuple[int, ...]:
         return (self.num_actions, self.num_heads)

@@ -4,7 +4,8 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-PARTS = ("emulator", "acting", "replay", "learning")
+# A chunk is one program that acts, steps the emulators and, on a device's source, learns.
+PARTS = ("emulator", "acting", "replay", "learning", "chunk")
 
 
 class Stopwatch:

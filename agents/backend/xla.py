@@ -1,35 +1,57 @@
 """How functions are compiled."""
 
+import dataclasses
 import functools
-import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from agents.config.settings import configurable
 
-# By default JAX takes 75% of a GPU when it first uses it, which leaves no room for a second run.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
 CHUNK_STATES = 64
+
+_T = TypeVar("_T")
 
 # In JAX 0.10 these fusions make convolutions on a CPU about half as fast.
 _CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
+@dataclasses.dataclass(frozen=True)
+class Compiler:
+    deterministic: bool
+    tf32: bool
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """`jax.jit`, with the compiler options that pay on this device."""
+        if not self.tf32:
+            function = jax.default_matmul_precision("float32")(function)
+        by_device = {
+            "gpu": {"xla_gpu_deterministic_ops": self.deterministic},
+            "cpu": _cpu_options(),
+        }
+        return jax.jit(function, compiler_options=by_device.get(jax.default_backend()), **options)
+
+
 @configurable()
-def gpu_options(deterministic: bool = True) -> dict[str, Any]:
-    """Without deterministic kernels a GPU may be faster, and no run repeats or resumes exactly."""
-    return {"xla_gpu_deterministic_ops": deterministic}
+def gpu_options(deterministic: bool = True, tf32: bool = True) -> Compiler:
+    """Without deterministic kernels a GPU may be faster, and no run repeats or resumes exactly.
+
+    With `tf32`, a GPU rounds the inputs of float32 matrix products and convolutions to 10 bits.
+    """
+    return Compiler(deterministic, tf32)
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`jax.jit`, with the compiler options that pay on this device."""
-    # Asked for on every device, so that a run has the same settings wherever it is resumed.
-    by_device = {"gpu": gpu_options(), "cpu": _cpu_options()}
-    return jax.jit(function, compiler_options=by_device.get(jax.default_backend()), **options)
+    """Compiles with the options that gin has now."""
+    return gpu_options().jit(function, **options)
+
+
+def jit_for_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Leaves out optimisation, which for a network's random initialisation takes 6 s."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def in_chunks(function: Callable[..., Any], params: Any, states: np.ndarray) -> Any:
@@ -39,9 +61,9 @@ def in_chunks(function: Callable[..., Any], params: Any, states: np.ndarray) -> 
     return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
 
 
-def jit_for_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Leaves out optimisation, which for a network's random initialisation takes 6 s."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+def when(condition: jax.Array, change: Callable[[_T], _T], state: _T) -> _T:
+    """`change(state)` if `condition` holds. A loop works in place, where `lax.cond` may copy."""
+    return jax.lax.fori_loop(0, condition.astype(jnp.int32), lambda _, s: change(s), state)
 
 
 @functools.cache

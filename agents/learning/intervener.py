@@ -1,6 +1,8 @@
 """Calls a run's interventions when they are due, and keeps their memories."""
 
+import math
 import numbers
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,40 +28,63 @@ def prepare(interventions: Sequence[Any]) -> list[Intervention]:
 
 
 class Intervener:
-    """An intervention is due after a round that crosses a multiple of its period."""
+    """An intervention is due at each multiple of its period, from the first update's step on.
 
-    def __init__(self, agent: BaseAgent, interventions: Sequence[Intervention]) -> None:
+    It runs after the vector step that crosses the multiple, and after that step's updates.
+    """
+
+    def __init__(
+        self, agent: BaseAgent, interventions: Sequence[Intervention], step: int = 0
+    ) -> None:
         self._agent = agent
         self._interventions = interventions
-        self._step = 0
+        self._step = step
         self._memories: Tree = {str(index): {} for index in range(len(interventions))}
+        self._counts_each = True  # Runs stored in format 1 call each at most once a vector step.
+
+    def steps_until_due(self) -> float:
+        periods = (each.period for each in self._interventions)
+        return min((p - self._agent.training_steps % p for p in periods), default=math.inf)
 
     def catch_up(self) -> None:
         agent, before = self._agent, self._step
         self._step = agent.training_steps
-        for index, intervention in enumerate(self._interventions):
-            if agent.updates and self._step // intervention.period > before // intervention.period:
-                with agent.stopwatch("learning"):
-                    state = intervention(agent.learner.host_state(), self._occasion(index))
-                    agent.learner.adopt(state, contract.name_of(intervention))
+        due = [
+            (step, index)
+            for index, intervention in enumerate(self._interventions)
+            for step in self._due_steps(before, intervention.period)
+        ]
+        for step, index in sorted(due):
+            intervention = self._interventions[index]
+            with agent.stopwatch("learning"):
+                state = intervention(agent.learner.host_state(), self._occasion(index, step))
+                agent.learner.adopt(state, contract.name_of(intervention))
+
+    def _due_steps(self, before: int, period: int) -> Sequence[int]:
+        agent = self._agent
+        crossed = range(before - before % period + period, self._step + 1, period)
+        if not self._counts_each:
+            return [self._step] if crossed and agent.updates else []
+        steps = [step for step in crossed if step >= agent.first_update_step]
+        return steps if steps and (agent.updates or agent.replay.count_transitions()) else []
 
     def rehearse(self) -> None:
         """Calls each on a copy of the state, so that a mistake shows now and not hours in."""
         agent, rng = self._agent, np.random.default_rng(0)
         for index, intervention in enumerate(self._interventions):
-            occasion = self._occasion(index)._replace(
-                step=intervention.period, memory={}, sample=lambda n: agent.made_up(n, rng)
+            occasion = self._occasion(index, intervention.period)._replace(
+                memory={}, sample=lambda n: agent.made_up(n, rng)
             )
             intervention(agent.learner.host_state(), occasion)
             _savable(occasion.memory)
 
-    def _occasion(self, index: int) -> Occasion:
+    def _occasion(self, index: int, step: int) -> Occasion:
         agent = self._agent
         rng = np.random.default_rng(
-            seeds.derive(agent.seed, seeds.Stream.INTERVENTIONS, index, self._step)
+            seeds.derive(agent.seed, seeds.Stream.INTERVENTIONS, index, step)
         )
         return Occasion(
-            step=self._step,
+            step=step,
             memory=self._memories[str(index)],
             rng=rng,
             network=agent.learner.network,
@@ -80,10 +105,19 @@ class Intervener:
         }
 
     def state(self) -> Tree:
-        return {"step": self._step, "memories": _savable(self._memories)}
+        memories = _savable(self._memories)
+        return {"step": self._step, "memories": memories, "counts_each": self._counts_each}
 
     def load_state(self, state: Tree) -> None:
         self._step, self._memories = state["step"], state["memories"]
+        self._counts_each = state.get("counts_each", False)
+        num_envs = self._agent.num_envs
+        if not self._counts_each and any(each.period < num_envs for each in self._interventions):
+            warnings.warn(
+                "This run is from an earlier release, and keeps calling an intervention at most "
+                f"once in {num_envs} steps, however short its period.",
+                stacklevel=2,
+            )
 
 
 def _savable(value: Any) -> Any:

@@ -25,11 +25,13 @@ def create_optimizer(
     weight_decay: NonNegative = 0.0,
     anneal_start: Count = 0,
     anneal_end: PositiveCount | None = None,
+    rate_after_annealing: NonNegative = 0.0,
     count_per: Literal["optimizer", "layer", "weight"] = "optimizer",  # Adam's count of steps.
 ) -> optax.GradientTransformation:
     """An optax optimizer. For RMSProp `beta2` is the decay, and `eps` is inside the root.
 
-    With `anneal_end`, the rate falls linearly to 0 between those two counts of updates.
+    With `anneal_end`, the rate falls linearly to 0 between those two counts of updates, and is
+    `rate_after_annealing` from then on.
     `weight_decay` is decoupled, as in AdamW, and spares biases.
     With `count_per` 'layer' or 'weight', Adam's bias correction starts again for just those that
     an intervention clears.
@@ -52,7 +54,7 @@ def create_optimizer(
         steps.append(scale(beta2, eps, initial_mean_square))
     if weight_decay:
         steps.append(optax.add_decayed_weights(weight_decay, mask=_matrices))
-    rate = _annealed(learning_rate, anneal_start, anneal_end)
+    rate = _annealed(learning_rate, anneal_start, anneal_end, rate_after_annealing)
     return optax.chain(*steps, optax.scale_by_learning_rate(rate))
 
 
@@ -74,9 +76,10 @@ def _matrices(params: Any) -> Any:
     return jax.tree.map(lambda weights: weights.ndim > 1, params)
 
 
-def _annealed(rate: float, start: int, end: int | None) -> optax.ScalarOrSchedule:
-    if not start and end is None:
+def _annealed(rate: float, start: int, end: int | None, after: float) -> optax.ScalarOrSchedule:
+    if not start and not after and end is None:
         return rate
     if end is None or end <= start:
         raise SettingError(f"create_optimizer.anneal_end is {end}, and must be above {start}.")
-    return optax.linear_schedule(rate, 0.0, end - start, start)
+    falling = optax.linear_schedule(rate, 0.0, end - start, start)
+    return optax.join_schedules([falling, optax.constant_schedule(after)], [end])

@@ -34,7 +34,7 @@ class ImpalaNetwork(Network):
         x = self.inputs(states)
         for stage, channels in enumerate(_CHANNELS):
             x = self.conv(f"stage_{stage}", channels, spectral_norm=False)(x)
-            x = nn.max_pool(x, (3, 3), (2, 2), [(1, 1), (1, 1)])
+            x = max_pool(x)
             for block in range(2):
                 name = f"stage_{stage}_block_{block}"
                 inner = self.conv(f"{name}_0", channels, self.spectral_norm)(nn.relu(x))
@@ -58,6 +58,20 @@ class ImpalaNetwork(Network):
     def head(self, features: jax.Array) -> jax.Array:
         streams = jnp.hsplit(features, 1 + self.dueling)
         return self.outputs(streams[0], streams[-1])
+
+
+def max_pool(x: jax.Array) -> jax.Array:
+    """Windows of 3 by 3 at stride 2 over [B, H, W, C], padded by 1. Of ties, the first counts.
+
+    The gradient of `nn.max_pool` is a scatter, which deterministic GPU kernels make slow.
+    """
+    for axis in (2, 1):
+        padding = [(int(each == axis),) * 2 for each in range(x.ndim)]
+        padded = jnp.pad(x, padding, constant_values=-jnp.inf)
+        x, *others = (jax.lax.slice_in_dim(padded, i, i + x.shape[axis], 2, axis) for i in range(3))
+        for other in others:
+            x = jnp.where(other > x, other, x)
+    return x
 
 
 def adaptive_max_pool(x: jax.Array, size: int) -> jax.Array:

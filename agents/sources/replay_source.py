@@ -1,18 +1,9 @@
-"""Replay as the learner's source of batches, and the gin names that configure it."""
+"""The gin names that configure a replay, wherever it lives."""
 
-from typing import Any, NamedTuple
-
-import jax
-import numpy as np
+from typing import NamedTuple
 
 from agents.config.settings import Fraction, NonNegative, Positive, PositiveCount, configurable
-from agents.protocols import Transitions
-from replay.circular_replay_buffer import ReplayBuffer
 from replay.core.priorities import PriorityRule
-from replay.fixed_replay_buffer import FixedReplayBuffer
-from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
-
-Source = ReplayBuffer | FixedReplayBuffer
 
 
 class ReplaySize(NamedTuple):
@@ -47,30 +38,3 @@ def priority_rule(
         beta=priority_beta,
         beta_period=priority_beta_period,
     )
-
-
-class Sample(NamedTuple):
-    transitions: Transitions
-    weights: np.ndarray  # [B]
-    indices: np.ndarray  # [B]
-
-
-def sample(replay: Source, discount: float, step: int, count: int = 1) -> Sample:
-    """Draws a batch, or `count` of them along a new first axis. `discount` is gamma ** n.
-
-    Frames stay uint8 until they reach the device.
-    """
-    if count > 1:
-        samples = [sample(replay, discount, step) for _ in range(count)]
-        return jax.tree.map(lambda *parts: np.stack(parts), *samples)
-    batch = replay.sample_transition_batch()
-    if isinstance(replay, PrioritizedReplayBuffer):
-        weights = replay.importance_weights(batch.indices, step)
-    else:
-        weights = np.ones(len(batch.indices), np.float32)
-    return Sample(transitions(batch, discount), weights, batch.indices)
-
-
-def transitions(batch: Any, discount: float) -> Transitions:
-    discounts = np.where(batch.terminal, 0, discount).astype(np.float32)
-    return Transitions(batch.state, batch.action, batch.reward, discounts, batch.next_state)

@@ -51,10 +51,10 @@ class CompressedFrames:
         return self.shape[0]
 
     def __setitem__(self, rows: Any, frames: npt.ArrayLike) -> None:
-        rows = np.ravel(rows).tolist()
-        blocks = np.empty((len(rows), *self.shape[1:]), self.dtype)
-        blocks[:] = frames
-        for index, row in enumerate(rows):
+        blocks = np.empty((*np.shape(rows), *self.shape[1:]), self.dtype)
+        blocks[...] = frames
+        blocks = blocks.reshape(-1, *self.shape[1:])
+        for index, row in enumerate(np.ravel(rows).tolist()):
             self.references[row] = (blocks[index : index + 1], 0)
             stream = row // self._stream_rows
             self._open_rows[stream].append(row)

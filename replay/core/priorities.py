@@ -1,6 +1,7 @@
 """From losses to priorities, and from priorities to importance weights (Schaul et al. 2016)."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -19,21 +20,25 @@ class PriorityRule:
     beta_period: int | None = None  # Beta rises to 1 over this many steps.
 
     def priorities(self, losses: npt.ArrayLike) -> np.ndarray:
-        """(min(|loss|, clip) + epsilon) ** alpha."""
-        sizes = np.abs(np.asarray(losses, np.float64))
-        if self.clip is not None:
-            sizes = np.minimum(sizes, self.clip)
-        if not np.isfinite(sizes).all():
+        """As `unchecked_priorities`, in NumPy, and refuses any that is not finite."""
+        priorities = self.unchecked_priorities(np.asarray(losses, np.float64))
+        if not np.isfinite(priorities).all():
             raise SettingError(
                 "A loss is NaN or infinite, so it has no priority. "
                 "Training has diverged: try a smaller learning rate."
             )
-        return (sizes + self.epsilon) ** self.alpha
+        return priorities
 
-    def beta_at(self, step: int) -> float:
-        progress = min(step / self.beta_period, 1.0) if self.beta_period else 0.0
+    # These take NumPy's arrays or JAX's.
+
+    def unchecked_priorities(self, losses: Any) -> Any:
+        """(min(|loss|, clip) + epsilon) ** alpha."""
+        return (abs(losses).clip(0, self.clip) + self.epsilon) ** self.alpha
+
+    def beta_at(self, step: Any) -> Any:
+        progress = (step / np.float64(self.beta_period)).clip(0, 1) if self.beta_period else 0.0
         return self.beta + (1.0 - self.beta) * progress
 
-    def weights(self, priorities: np.ndarray, step: int) -> np.ndarray:
-        """priority ** -beta, over the largest in the batch [B]."""
-        return (priorities / priorities.min()) ** -self.beta_at(step)
+    def weights(self, priorities: Any, step: Any) -> Any:
+        """priority ** -beta, over the largest in each batch [..., B]."""
+        return (priorities / priorities.min(axis=-1, keepdims=True)) ** -self.beta_at(step)

@@ -33,8 +33,8 @@ def window_offsets(stack_size: int, horizon: int) -> np.ndarray:
     return np.arange(1 - stack_size, horizon + 1)
 
 
-def starts_transition(kinds: np.ndarray, stack_size: int) -> np.ndarray:
-    """The validity rule: from the kinds of windows [B, K+n] to bool [B]."""
+def starts_transition(kinds: Any, stack_size: int) -> Any:
+    """The validity rule: from the kinds of windows [B, K+n] to bool [B], in NumPy or JAX."""
     history, steps, following = (
         kinds[:, : stack_size - 1],
         kinds[:, stack_size - 1 : -1],
@@ -59,6 +59,15 @@ def infer_kinds(
     padding = padding[padding < len(kinds)]
     kinds[padding[kinds[padding] == STEP]] = PADDING
     return kinds
+
+
+def read_windows(
+    store: Mapping[str, Any], windows: np.ndarray, stack_size: int
+) -> tuple[np.ndarray, ...]:
+    """Frames [B, K+n, ...], and actions, rewards and terminals [B, n], at the slots [B, K+n]."""
+    steps = windows[:, stack_size - 1 : -1]
+    actions, rewards, terminals = (store[name][steps] for name in BUILT_IN_COLUMNS[1:])
+    return store["observation"][windows], actions, rewards, terminals != 0
 
 
 def gather(store: Mapping[str, Any], windows: np.ndarray, stack_size: int, gamma: float) -> Any:

@@ -31,6 +31,10 @@ class Plan:
     max_steps_per_episode: PositiveCount = MAX_EPISODE_STEPS  # Then it is truncated.
     num_envs: PositiveCount = 1  # It changes neither the number of updates nor the schedules.
     num_eval_envs: PositiveCount | None = None  # As num_envs.
+    # Where batches are drawn. 'auto' is an accelerator on which the raw frames fit, or the host.
+    replay_location: Literal["auto", "device", "host"] = "auto"
+    # The most vector steps of Atari in one dispatch. With 0, the host takes each step.
+    chunk_steps: Count = 128
     save_every_seconds: NonNegative = 600  # Within an iteration. Each iteration's end saves too.
     keep_replay: bool = False  # Keep every step on disk, as a dataset.
     keep_weights_every: PositiveCount = 1  # With k: iterations k-1, 2k-1, … and the newest.

@@ -12,6 +12,8 @@ from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
 
 from replay.core.machine import usable_cores
+from runner.envs import compiled_atari
+from runner.envs.compiled_atari import AtariState, AtariStep
 from runner.envs.game_names import ROM_IDS
 from runner.envs.vector import Step
 
@@ -72,6 +74,16 @@ class Emulators:
         ]
         observations: Any = frames.reshape(self._batch_shape)
         return observations, rewards.tolist(), (game_over | lost_life).tolist(), infos
+
+    def compiled(self) -> tuple[AtariStep, AtariState] | None:
+        if not compiled_atari.is_available():
+            return None
+        handle = np.frombuffer(self._ale.ale.handle(), np.uint8)
+        step = AtariStep(self._batch_shape[1:], self._terminal_on_life_loss)
+        return step, AtariState(handle, self._lives)
+
+    def take_over(self, state: AtariState) -> None:
+        self._lives = state.lives
 
     def reset(self, mask: Any = None, *, seeds: Sequence[int | None] | None = None) -> Any:
         restart = np.ones(self.num_envs, bool) if mask is None else ~np.asarray(mask, bool)

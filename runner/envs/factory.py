@@ -44,6 +44,7 @@ class EnvFactory:
         self.num_actions = spaces.flatdim(self.action_space)
         self._bare_atari = env.protocol if type(env) is AtariEnv else None
         self._atari = core.protocol if isinstance(core, AtariEnv) else None
+        self.is_atari = self._atari is not None
         self._id = core.spec.id if core.spec else None
         self.name = self._atari.game if self._atari else self._id or type(core).__name__
         self.frames_per_step = self._atari.frame_skip if self._atari else 1

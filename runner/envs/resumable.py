@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from agents.acting.chunks import Chunk, CompiledStep
 from replay.disk.storage import Tree
-from runner.envs.vector import Step, VectorEnv, episode_ends
+from runner.envs.vector import CompilableEnv, Step, VectorEnv, episode_ends
 
 
 @dataclasses.dataclass
@@ -33,6 +34,7 @@ class ResumableEnv:
         self.num_envs = env.num_envs
         self.histories: list[History] = []
         self._env = env
+        self._compilable = env if isinstance(env, CompilableEnv) else None
         self._reseed_after = reseed_after
         self._rng = np.random.default_rng(0)
         self._observations: Sequence[Any] = ()
@@ -67,6 +69,21 @@ class ResumableEnv:
             history.total_reward += float(reward)
         self._observations = step[0]
         return step
+
+    def compiled(self) -> tuple[CompiledStep, Any] | None:
+        return self._compilable.compiled() if self._compilable else None
+
+    def played(self, chunk: Chunk) -> None:
+        """As `step`, for the steps that a compiled program took."""
+        assert self._compilable
+        self._compilable.take_over(chunk.env_state)
+        rewards = chunk.steps.rewards.sum(axis=0, dtype=np.float64).tolist()
+        for history, actions, reward in zip(
+            self.histories, chunk.actions.T.tolist(), rewards, strict=True
+        ):
+            history.actions.extend(actions)
+            history.total_reward += reward
+        self._observations = chunk.steps.frames[-1]
 
     def close(self) -> None:
         self._env.close()

@@ -1,11 +1,12 @@
 """N environments stepped together."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import gymnasium
 import numpy as np
 
+from agents.acting.chunks import CompiledStep
 from replay.errors import SettingError
 
 Info = Mapping[str, Any]
@@ -30,6 +31,17 @@ class VectorEnv(Protocol):
         """Restarts the environments, except where `mask` is true. Returns all observations."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class CompilableEnv(Protocol):
+    """A `VectorEnv` that can also step inside a compiled program. Resets stay on the host."""
+
+    def compiled(self) -> tuple[CompiledStep, Any] | None:
+        """Its step and its state now, or None if it cannot on this machine."""
+
+    def take_over(self, state: Any) -> None:
+        """Goes on from the state that a program left."""
 
 
 def episode_ends(dones: Sequence[bool], infos: Sequence[Info]) -> tuple[np.ndarray, np.ndarray]:

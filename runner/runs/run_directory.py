@@ -12,11 +12,15 @@ from runner.config.resolved_config import ResolvedConfig
 
 # These cannot alter the iterations already run, so they may differ on resuming.
 CHANGEABLE = (
+    "create_optimizer.rate_after_annealing",
     "gpu_options.deterministic",
+    "gpu_options.tf32",
+    "Runner.chunk_steps",
     "Runner.diagnostics",
     "Runner.diagnostic_states",
     "Runner.num_iterations",
     "Runner.replay_dir",  # It may move. Its contents are compared instead.
+    "Runner.replay_location",
     "Runner.successful_score",
     "Runner.save_every_seconds",
     "Runner.keep_replay",
@@ -129,6 +133,7 @@ def _is_well_formed(description: Tree) -> bool:
             return (
                 all(type(size) is int and size > 0 for size in (num_actions, *shape))
                 and dtype in np.sctypeDict
+                and description.get("replay_location", "host") in ("device", "host")
                 and isinstance(description.get("settings_revision", 0), int)
                 and all(isinstance(folder, str | None) for folder in imports.values())
                 and all("." in name and isinstance(text, str) for name, text in settings.items())

@@ -1,6 +1,7 @@
 """One run of a sweep, in a process of its own, so that its failure touches no other."""
 
 import contextlib
+import os
 import re
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import psutil
 from replay.disk import folders, storage
 from runner.runs.writing import explaining_write_errors, is_in_use
 from runner.sweeps.manifest import PlannedRun
+from runner.training.replay_location import RUNS_PER_DEVICE
 
 LOG_FILE, ERROR_FILE = "train.log", "error.txt"
 
@@ -21,8 +23,9 @@ _LOG_TAIL_BYTES = 4_000
 
 
 class Job:
-    def __init__(self, root: Path, run: PlannedRun) -> None:
+    def __init__(self, root: Path, run: PlannedRun, runs_per_device: int = 1) -> None:
         self.root, self.run = root, run
+        self._environment = {RUNS_PER_DEVICE: str(runs_per_device), **os.environ}
         self._process: psutil.Popen | None = None
         self._is_stopping = False
 
@@ -42,7 +45,9 @@ class Job:
         command = [sys.executable, "-m", "runner.train", *flags]
         with storage.appending(folder / LOG_FILE) as log:
             # Its `wait`, unlike subprocess's, can be called again from a signal handler.
-            self._process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            self._process = psutil.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self._environment
+            )
         if self._is_stopping:
             self.ask_to_stop()
         status = self._process.wait() or 0

@@ -1,5 +1,6 @@
 """Where a run's training steps come from. `offline.py` has the other kind."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -22,8 +23,8 @@ class Experience(Protocol):
     def rows_in_memory(self) -> int | None:
         """The rows of a fixed dataset that are loaded at once."""
 
-    def phase(self) -> Phase:
-        """A new training phase."""
+    def phase(self, until_needed: Callable[[], float]) -> Phase:
+        """A new training phase. It yields within `until_needed()` agent steps."""
 
     def seed(self, run_seed: int, iteration: int) -> np.random.SeedSequence:
         """The seed that the phase is given in that iteration."""
@@ -37,16 +38,10 @@ class OnlinePlay:
     def __init__(self, plan: Plan, agent: BaseAgent, envs: EnvFactory) -> None:
         self._plan, self._agent, self._envs = plan, agent, envs
 
-    def phase(self) -> Phase:
-        plan = self._plan
-        return PlayedPhase(
-            "train",
-            lambda: self._envs.vector(plan.num_envs),
-            self._agent,
-            plan.max_steps_per_episode,
-            TrainingSteps if plan.finish_episodes else ExactTrainingSteps,
-            self._agent.stopwatch,
-        )
+    def phase(self, until_needed: Callable[[], float]) -> Phase:
+        plan, agent = self._plan, self._agent
+        rule = TrainingSteps if plan.finish_episodes else ExactTrainingSteps
+        return PlayedPhase("train", self._envs, plan.num_envs, agent, plan, rule, until_needed)
 
     def seed(self, run_seed: int, iteration: int) -> np.random.SeedSequence:
         return seeds.derive(run_seed, seeds.Stream.TRAINING_ENVS)

@@ -1,11 +1,8 @@
 """A run's iterations: each trains, evaluates, and ends in a row of metrics."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
-
-import gin
 
 from agents import seeds
 from agents.base_agent import BaseAgent
@@ -14,7 +11,6 @@ from agents.protocols import Intervention
 from replay.disk.storage import Tree
 from runner.config.plan import Plan
 from runner.envs.factory import EnvFactory
-from runner.output import console
 from runner.runs.history import History
 from runner.training.experience import Experience
 from runner.training.phase import PlayedPhase
@@ -36,15 +32,17 @@ class Iterations:
     def __init__(self, plan: Plan, parts: Parts, history: History) -> None:
         self._plan, self._parts, self._agent = plan, parts, parts.agent
         self.history = history
-        self.training = parts.experience.phase()
+        self._first_step = parts.agent.training_steps  # Above 0 for an agent that was loaded.
+        self._intervener = Intervener(parts.agent, parts.interventions, self._first_step)
+        self.training = parts.experience.phase(self._intervener.steps_until_due)
         self.evaluation = PlayedPhase(
             "eval",
-            lambda: parts.eval_envs.vector(plan.num_eval_envs or plan.num_envs),
+            parts.eval_envs,
+            plan.num_eval_envs or plan.num_envs,
             parts.agent,
-            plan.max_steps_per_episode,
+            plan,
             EpisodeCount if plan.evaluation_episodes else EpisodesPastSteps,
         )
-        self._intervener = Intervener(parts.agent, parts.interventions)
         self._origin = time.monotonic()
 
     @property
@@ -60,7 +58,9 @@ class Iterations:
         """Plays the next iteration, or the rest of it. Yields wherever the run can be saved."""
         plan, iteration, budget = self._plan, len(self.history), self._plan.training_steps
         if plan.num_envs > 1 and iteration:  # Vector steps overshoot a budget, and would drift.
-            budget = (iteration + 1) * budget - self.history.rows[-1]["agent_steps"]
+            budget = (
+                self._first_step + (iteration + 1) * budget - self.history.rows[-1]["agent_steps"]
+            )
         training_seed = self._parts.experience.seed(plan.seed, iteration)
         evaluation_seed = seeds.derive(plan.seed, seeds.Stream.EVALUATION_ENVS, iteration)
         for phase, its_budget, seed in (
@@ -88,16 +88,6 @@ class Iterations:
         }
         row |= self._intervener.metrics()
         row |= self._parts.measure(row)
-        if row["loss"] is not None and not math.isfinite(row["loss"]):
-            console.warn(
-                f"The loss is {row['loss']} in iteration {iteration}: training has diverged."
-            )
-        anneal_end = gin.get_bindings("create_optimizer").get("anneal_end")
-        if anneal_end and agent.updates > 1.01 * anneal_end:
-            console.warn(
-                f"The learning rate has been 0 since update {anneal_end:,.0f}, which is "
-                "create_optimizer.anneal_end. A longer run needs a larger one from its start."
-            )
         self.history.append(row)
         return row
 
@@ -108,11 +98,13 @@ class Iterations:
             "evaluation": self.evaluation.state(),
             "elapsed_seconds": time.monotonic() - self._origin,
             "interventions": self._intervener.state(),
+            "first_step": self._first_step,
         }
 
     def restore(self, state: Tree) -> None:
         if "interventions" in state:
             self._intervener.load_state(state["interventions"])
+        self._first_step = state.get("first_step", 0)
         self.training.restore(state["training"])
         self.evaluation.restore(state["evaluation"])
         self._origin = time.monotonic() - state["elapsed_seconds"]

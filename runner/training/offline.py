@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import gin
@@ -70,7 +70,7 @@ class OfflineData:
         self.rows_in_memory = math.ceil(self._num_buffers * mean_rows * fraction)
         self.rng = np.random.default_rng(0)
 
-    def phase(self) -> Phase:
+    def phase(self, until_needed: Callable[[], float]) -> Phase:
         return OfflinePhase(self)
 
     def seed(self, run_seed: int, iteration: int) -> np.random.SeedSequence:

@@ -2,17 +2,22 @@
 
 import abc
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from agents import Agent
 from agents.backend.stopwatch import Stopwatch
+from agents.base_agent import BaseAgent
 from replay.disk.storage import Tree
+from runner.config.plan import Plan
+from runner.envs.factory import EnvFactory
 from runner.envs.resumable import ResumableEnv
 from runner.output import console
+from runner.training.chunking import Chunking
 from runner.training.loop import Loop
+from runner.training.notices import Notices
 from runner.training.stop_rules import Rule
 
 
@@ -67,26 +72,31 @@ class Phase(abc.ABC):
 
 
 class PlayedPhase(Phase):
+    """`until_needed` gives the agent steps after which the host must have a turn."""
+
     def __init__(
         self,
         name: str,
-        create_env: Callable[[], ResumableEnv],
-        agent: Agent,
-        max_episode_len: int,
+        envs: EnvFactory,
+        num_envs: int,
+        agent: BaseAgent,
+        plan: Plan,
         rule_type: type[Rule],
-        stopwatch: Stopwatch | None = None,
+        until_needed: Callable[[], float] = lambda: math.inf,
     ) -> None:
-        super().__init__(name, rule_type, stopwatch or Stopwatch())
-        self._create_env = create_env
-        self._agent = agent
-        self._max_episode_len = max_episode_len
+        super().__init__(name, rule_type, Stopwatch() if rule_type.evaluates else agent.stopwatch)
+        self._envs, self._num_envs, self._agent, self._plan = envs, num_envs, agent, plan
+        self._until_needed = until_needed
+        self._notices = Notices(envs, agent, plan.max_steps_per_episode)
         self._opened: tuple[ResumableEnv, Loop] | None = None
 
     def _open(self) -> tuple[ResumableEnv, Loop]:
         """Environments are made on first use, since a run may never evaluate."""
         if self._opened is None:
-            env = self._create_env()
-            self._opened = env, Loop(env, self._agent, self._max_episode_len, self._stopwatch)
+            env, plan = self._envs.vector(self._num_envs), self._plan
+            chunking = Chunking(self._agent, env, plan.chunk_steps, self._until_needed)
+            loop = Loop(env, self._agent, plan.max_steps_per_episode, self._stopwatch, chunking)
+            self._opened = env, loop
         return self._opened
 
     def close(self) -> None:
@@ -98,7 +108,9 @@ class PlayedPhase(Phase):
         env, loop = self._open()
         if not env.histories or (rule.evaluates and not rule.steps):
             env.seed(seed)
-        return loop.run(rule)
+        for _ in loop.run(rule):
+            self._notices.watch(loop)
+            yield
 
     def state(self) -> Tree:
         games = None

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import itertools
+import math
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -31,8 +32,13 @@ class Rule(abc.ABC):
     def spent(self) -> int:
         """How much of the budget is used."""
 
+    def steps_left(self, num_envs: int) -> float:
+        return math.inf
+
     @abc.abstractmethod
-    def record(self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray) -> None: ...
+    def record(
+        self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray, steps: int
+    ) -> None: ...
 
     @abc.abstractmethod
     def episodes(self) -> Episodes: ...
@@ -53,11 +59,16 @@ class TrainingSteps(Rule):
     def spent(self) -> int:
         return self.steps
 
-    def record(self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray) -> None:
-        self.steps += len(ended)
+    def record(
+        self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray, steps: int
+    ) -> None:
+        self.steps += steps
         self.returns += returns[ended].tolist()
         self.lengths += lengths[ended].tolist()
         self.in_mid_episode = len(ended) == 1 and not ended[0]
+
+    def steps_left(self, num_envs: int) -> float:
+        return math.inf if num_envs == 1 else self.budget - self.steps
 
     def episodes(self) -> Episodes:
         return Episodes(self.returns, self.lengths)
@@ -70,6 +81,9 @@ class ExactTrainingSteps(TrainingSteps):
     def finished(self) -> bool:
         return self.steps >= self.budget
 
+    def steps_left(self, num_envs: int) -> float:
+        return self.budget - self.steps
+
 
 @dataclasses.dataclass
 class _InStartOrder(Rule):
@@ -80,9 +94,11 @@ class _InStartOrder(Rule):
     leading: int = 0  # Episodes 0 … leading-1 have all ended,
     leading_steps: int = 0  # and took this many steps.
 
-    def record(self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray) -> None:
+    def record(
+        self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray, steps: int
+    ) -> None:
         self.playing = self.playing or [self._start() for _ in ended]
-        self.steps += len(ended)
+        self.steps += steps
         for env, episode in enumerate(self.playing):
             self.returns[episode], self.lengths[episode] = float(returns[env]), int(lengths[env])
             if ended[env]:
@@ -129,6 +145,9 @@ class EpisodesWithinSteps(_InStartOrder):
     @property
     def finished(self) -> bool:
         return self.spent >= self.budget
+
+    def steps_left(self, num_envs: int) -> float:
+        return (self.budget - self.spent) * num_envs
 
     def episodes(self) -> Episodes:
         return self._first(self._count_ending_by(self.budget) or 1)

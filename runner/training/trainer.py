@@ -1,9 +1,12 @@
 """Trains a run to its end, from its last save: it joins the iterations, the saves and the logs."""
 
+from agents.learning.driver import DivergenceError
 from runner.config.plan import Plan
 from runner.output import console, sinks
+from runner.runs import divergence
 from runner.runs.history import History
 from runner.runs.run_directory import RunDirectory
+from runner.training import notices
 from runner.training.iterations import Iterations, Parts
 from runner.training.run_status import RunStatus, summary
 from runner.training.saver import Saver
@@ -24,6 +27,23 @@ class Trainer:
         self._saver.resume_or_start()
 
     def run(self, signals: StopSignals) -> None:
+        """A run that diverges stops with no further save, and is marked."""
+        agent = self._agent
+        if self._iterations.finished:
+            self._run(signals)
+            return
+        notices.warn_if_annealed(self._plan, agent, len(self.history))
+        try:
+            self._run(signals)
+        except DivergenceError as error:
+            divergence.record(
+                self._directory, agent_steps=agent.training_steps, update=error.update
+            )
+            error.message += f" {self._directory.root} keeps its last save from before that."
+            raise
+        notices.warn_if_untrained(agent)
+
+    def _run(self, signals: StopSignals) -> None:
         iterations, rows = self._iterations, self.history.rows
         status = RunStatus(self._plan, rows, iterations.training, iterations.evaluation)
         with (
@@ -37,6 +57,7 @@ class Trainer:
                     tick()
                 row = iterations.finish()
                 self._saver.after_iteration()
+                divergence.clear(self._directory)  # On another machine, it may have got past.
                 log(row)
                 console.say(summary(row))
 

@@ -2,11 +2,14 @@ import functools
 
 import gin
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
-from agents import DQNAgent, RainbowAgent, seeds
+from agents import DQNAgent, LossOutput, RainbowAgent, seeds
 from agents.acting.exploration import linearly_decaying_epsilon
+from agents.learning.driver import DivergenceError
 from agents.networks.vector import MLPNetwork
 from replay.errors import SettingError
 
@@ -21,6 +24,15 @@ SMALL = {
 @pytest.fixture(autouse=True)
 def small_replay(clean_gin_and_directory):
     gin.parse_config(["ReplayBuffer.replay_capacity = 2000", "ReplayBuffer.batch_size = 4"])
+
+
+@pytest.fixture(params=["host", "device"])
+def placed(request):
+    def place(agent):
+        agent.replay_location = request.param
+        return agent
+
+    return place
 
 
 def play(agent, rounds, num_envs=1, start=0):
@@ -63,19 +75,17 @@ def test_epsilon_is_one_until_learning_starts_then_linear():
 
 
 @pytest.mark.parametrize("num_envs", [1, 3, 64])
-def test_periods_count_agent_steps_whatever_the_number_of_environments(num_envs, monkeypatch):
-    agent = RainbowAgent(
-        **SMALL,
-        num_envs=num_envs,
-        min_replay_history=50,
-        update_period=10,
-        target_update_period=501,
-    )
-    copies = []
-    monkeypatch.setattr(agent.learner, "sync_target", lambda: copies.append(agent.updates))
-    play(agent, 1152 // num_envs, num_envs)
+def test_periods_count_agent_steps_whatever_the_number_of_environments(num_envs, placed):
+    """The optimizer adds 1 to every weight, so a bias counts the updates that it has had."""
+    counting = optax.stateless(lambda gradients, _: jax.tree.map(jnp.ones_like, gradients))
+    settings = {"min_replay_history": 50, "update_period": 10, "target_update_period": 501}
+    agent = placed(RainbowAgent(**SMALL, **settings, num_envs=num_envs, optimizer=lambda: counting))
+    copies = set()
+    for start in range(0, 1152 // num_envs, 192 // num_envs):
+        play(agent, 192 // num_envs, num_envs, start)
+        copies.add(float(agent.learner.state.target_params["head"]["bias"][0]))
     assert (agent.training_steps, agent.updates) == (1152, 115 - 5)
-    assert copies == [50 - 5, 100 - 5]  # At steps 501 and 1,002, not at 5,010.
+    assert copies == {0, 50 - 5, 100 - 5}  # At steps 501 and 1,002, not at 5,010.
 
 
 def test_the_target_network_stands_still_between_copies():
@@ -90,12 +100,19 @@ def test_the_target_network_stands_still_between_copies():
     assert not np.array_equal(copied, initial)
 
 
-def test_it_acts_on_the_stacks_that_it_stores_and_clips_rewards(monkeypatch):
-    agent = DQNAgent(**SMALL, stack_size=3, epsilon_fn=lambda *_: 0.0)
+def test_it_acts_on_the_stacks_that_it_stores_and_clips_rewards():
     seen = []
-    monkeypatch.setattr(
-        agent._training_actor, "_policy", lambda s, key: seen.append(s[0].copy()) or 1
-    )
+
+    class Watched(DQNAgent):
+        def network_inputs(self, states, key):
+            if len(states) == 1:
+                jax.debug.callback(lambda states: seen.append(np.array(states[0])), states)
+            return (states,)
+
+        def policy(self, outputs, key):
+            return jnp.ones(len(outputs), int)
+
+    agent = Watched(**SMALL, stack_size=3, epsilon_fn=lambda *_: 0.0)
     play(agent, 20)
     batch = stored(agent)
     np.testing.assert_array_equal(batch.state, seen)
@@ -125,26 +142,28 @@ def test_evaluation_is_greedy_and_leaves_no_trace():
     np.testing.assert_equal(evaluated.learner.weights(), plain.learner.weights())
 
 
-def test_losses_become_priorities_by_the_bound_rule():
+def test_losses_become_priorities_by_the_bound_rule(placed):
     gin.parse_config(
         [
             "PrioritizedReplayBuffer.priority_clip = 0.5",
             "PrioritizedReplayBuffer.priority_alpha = 2",
         ]
     )
-    agent = RainbowAgent(**SMALL, min_replay_history=20)
+    agent = placed(RainbowAgent(**SMALL, min_replay_history=20))
     play(agent, 40)
+    agent.state(None)  # A save reads them back from the device.
     assert set(agent.replay.get_priority(stored(agent).indices).round(6)) == {0.25, 1.0}
 
 
 @pytest.mark.parametrize("agent_type", [DQNAgent, RainbowAgent])
-def test_a_loaded_agent_goes_on_as_the_saved_one(tmp_path, agent_type):
+def test_a_loaded_agent_goes_on_as_the_saved_one(tmp_path, agent_type, placed):
     settings = SMALL | {
+        "overlap": agent_type is RainbowAgent,
         "min_replay_history": 10,
         "target_update_period": 16,
         "epsilon_decay_period": 40,
     }
-    saved, loaded = agent_type(**settings), agent_type(**settings, seed=1)
+    saved, loaded = placed(agent_type(**settings)), placed(agent_type(**settings, seed=1))
     play(saved, 23, 2)
     saved.save(tmp_path / "agent")
     loaded.load(tmp_path / "agent")
@@ -155,6 +174,10 @@ def test_a_loaded_agent_goes_on_as_the_saved_one(tmp_path, agent_type):
     assert list((tmp_path / "agent" / "agent_replay").iterdir()) == []
     loaded.load(tmp_path / "agent")
     assert loaded.replay.is_empty()
+    play(loaded, 5, 2)  # A second warm-up.
+    assert loaded.updates == saved.updates
+    play(loaded, 3, 2, start=5)
+    assert loaded.updates > saved.updates
 
 
 def test_weights_that_do_not_fit_are_refused(tmp_path):
@@ -180,3 +203,81 @@ def test_neighbouring_seeds_share_no_stream():
         for stream in seeds.Stream
     ]
     assert len(np.unique(words)) == np.size(words)
+
+
+@pytest.mark.parametrize("name", ["gamma", "update_horizon", "stack_size", "vmax", "seed"])
+def test_a_setting_that_the_state_is_built_on_cannot_be_assigned(name):
+    agent = RainbowAgent(**SMALL)
+    before = getattr(agent, name)
+    with pytest.raises(SettingError, match=f"RainbowAgent.{name} cannot change"):
+        setattr(agent, name, 7)
+    setattr(agent, name, before)
+    assert getattr(agent, name) == before
+
+
+def test_any_other_setting_takes_effect_when_assigned(placed):
+    agent = placed(DQNAgent(**SMALL, min_replay_history=4, epsilon_fn=lambda *given: given[-1]))
+    agent.epsilon_train = 1.0
+    assert len(set(play(agent, 20).ravel())) == 3
+    assert (agent.updates, "cql_penalty" in agent.take_metrics()) == (4, False)
+    agent.cql_alpha, agent.update_period = 1.0, 2
+    play(agent, 20, start=20)
+    assert (agent.updates, "cql_penalty" in agent.take_metrics()) == (14, True)
+    agent.epsilon_train = 0.0
+    assert len({agent.batch_act([[41.0]])[0] for _ in range(20)}) == 1
+
+
+def test_each_loss_has_its_own_key():
+    def drawing(name):
+        return lambda online, target, batch, key: {name: jax.random.uniform(key)}
+
+    def loss(online, target, batch, key):
+        return LossOutput(batch.returns, metrics={"own": jax.random.uniform(key)})
+
+    losses = {"loss_fn": loss, "auxiliary_losses": [drawing("a"), drawing("b")]}
+    agent = DQNAgent(**SMALL, **losses, min_replay_history=3)
+    play(agent, 4)
+    metrics = agent.take_metrics()
+    assert len({metrics["own"], metrics["a"], metrics["b"]}) == 3
+
+
+def test_steps_that_a_user_adds_to_the_replay_are_learned_from(placed):
+    def loss(online, target, batch, key):
+        return LossOutput(batch.returns, metrics={"largest": batch.returns.max()})
+
+    agent = placed(DQNAgent(**SMALL, loss_fn=loss, min_replay_history=10))
+    play(agent, 10)
+    for _ in range(500):
+        agent.replay.add([0.0], 0, 77.0, True)
+    play(agent, 2, start=10)
+    assert agent.take_metrics()["largest"] == 77
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_training_stops_at_the_first_loss_that_is_not_finite(placed, overlap, tmp_path):
+    def loss(online, target, batch, key):
+        updates = online(0 * batch.states).outputs[:, 0]
+        return LossOutput(0 * updates, jnp.where(updates[0] == 6, jnp.inf, 0))
+
+    def count_in_the_bias(gradients, _):
+        steps = jax.tree.map(jnp.zeros_like, gradients)
+        return steps | {"head": steps["head"] | {"bias": jnp.ones(3)}}
+
+    optimizer = functools.partial(optax.stateless, count_in_the_bias)
+    agent = DQNAgent(
+        **SMALL, loss_fn=loss, optimizer=optimizer, min_replay_history=3, overlap=overlap
+    )
+    with pytest.raises(DivergenceError, match="the loss is NaN or infinite at update 7"):
+        play(placed(agent), 100)
+    assert agent.updates <= 8
+    with pytest.raises(DivergenceError):
+        agent.save(tmp_path / "agent")
+    assert not (tmp_path / "agent").exists()
+
+
+def test_weights_that_a_last_update_broke_are_not_saved(tmp_path):
+    breaking = optax.stateless(lambda gradients, _: jax.tree.map(lambda g: g / 0, gradients))
+    agent = DQNAgent(**SMALL, optimizer=lambda: breaking, min_replay_history=3)
+    play(agent, 4)
+    with pytest.raises(DivergenceError, match="weights are NaN or infinite at update 1"):
+        agent.save(tmp_path)

@@ -25,6 +25,6 @@ thread.join()
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Other allocators are left alone.")
 def test_an_agents_scratch_memory_is_not_faulted_in_again():
-    build = "import agents; agents.DQNAgent(num_actions=2)"
+    build = "from runner.process import prepare_process; prepare_process()"
     faults = subprocess.check_output([sys.executable, "-c", build + UPDATES])
     assert int(faults) < 100  # Left alone, glibc faults on every page: 73,000 times.

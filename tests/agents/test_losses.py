@@ -56,7 +56,7 @@ def test_importance_weights_scale_the_gradient_but_not_the_priorities():
     states = np.random.default_rng(0).normal(size=(2, 3, 1)).astype(np.float32)
     pair = Transitions(states, np.array([0, 1]), np.ones(2), np.full(2, 0.9), states)
     params = learner.state.params
-    gradient = jax.jit(jax.grad(learner.objective, has_aux=True))
+    gradient = jax.jit(jax.grad(learner.algorithm.objective, has_aux=True))
 
     both, result = gradient(params, params, pair, np.array([1.0, 0.0]), KEY)
     first, _ = gradient(params, params, jax.tree.map(lambda x: x[:1], pair), np.array([0.5]), KEY)

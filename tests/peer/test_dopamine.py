@@ -93,7 +93,7 @@ def test_same_loss_and_gradients(dopamine, preset, monkeypatch):
     batch = Transitions(
         given["states"], given["actions"], given["returns"], discounts, given["next_states"]
     )
-    gradient = xla.jit(jax.grad(agent.learner.objective, has_aux=True))
+    gradient = xla.jit(jax.grad(agent.learner.algorithm.objective, has_aux=True))
     gradients, result = gradient(online, target, batch, weights, jax.random.key(0))
     assert result.metrics["loss"] == pytest.approx(their_loss, rel=1e-5)
 

@@ -2,13 +2,15 @@ import functools
 
 import gin
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from agents import DQNAgent, MLPNetwork, PPOAgent, PQNAgent, RainbowAgent
+from agents import DQNAgent, LossOutput, MLPNetwork, PPOAgent, PQNAgent, RainbowAgent
 from agents.backend import stopwatch
+from agents.learning.state import Tally
 from replay.errors import SettingError
-from tests.agents.test_agent import SMALL, play, small_replay  # noqa: F401
+from tests.agents.test_agent import SMALL, placed, play, small_replay  # noqa: F401
 
 
 def test_several_updates_in_one_dispatch_equal_the_same_one_by_one():
@@ -34,43 +36,87 @@ def test_several_updates_in_one_dispatch_equal_the_same_one_by_one():
     )
 
 
-def test_each_loss_of_a_dispatch_becomes_its_own_rows_priority(monkeypatch):
-    agent = RainbowAgent(**SMALL, min_replay_history=20, updates_per_dispatch=3, overlap=True)
-    real = agent.learner.update
+def test_each_loss_of_a_dispatch_becomes_its_own_rows_priority(placed):  # noqa: F811
+    def loss(online, target, batch, key):
+        return LossOutput((batch.states.ravel() / 100) ** 2)
 
-    def update(batch, weights):
-        return real(batch, weights)._replace(losses=np.square(batch.states.ravel() / 100))
-
-    monkeypatch.setattr(agent.learner, "update", update)
+    settings = {"min_replay_history": 20, "updates_per_dispatch": 3, "overlap": True}
+    agent = placed(RainbowAgent(**SMALL, **settings, loss_fn=loss))
     play(agent, 70)
+    agent.state(None)  # A save reads them back from the device.
     slots = [i for i in range(70) if agent.replay.get_priority([i]) not in (0, 1)]
     states = agent.replay.sample_transition_batch(len(slots), slots).state.ravel()
     assert len(slots) > 15
     np.testing.assert_allclose(agent.replay.get_priority(slots), states / 100, rtol=1e-4)
 
 
-def test_with_overlap_a_rounds_update_follows_the_next_rounds_actions():
+def test_with_overlap_a_steps_update_follows_the_next_steps_actions(placed, monkeypatch):  # noqa: F811
     settings = SMALL | {"min_replay_history": 4, "update_period": 1, "overlap": True}
-    agent = DQNAgent(**settings, epsilon_fn=lambda *_: 0.0)
+    agent = placed(DQNAgent(**settings, epsilon_fn=lambda *_: 0.0))
     play(agent, 10)
-    before, used = agent.learner.weights(), []
-    policy = agent._training_actor._policy
-    agent._training_actor._policy = lambda *a: used.append(agent.learner.weights()) or policy(*a)
+    before, used, act = agent.learner.weights(), [], agent._training_actor.act_program
+
+    def watched(params, *others):
+        used.append(jax.tree.map(np.array, params))
+        return act(params, *others)
+
+    monkeypatch.setattr(agent._training_actor, "act_program", watched)
     assert agent.updates == 5
     agent.batch_act([[1.0]])
     assert agent.updates == 6
     np.testing.assert_equal(used, [before])
 
 
+def test_updates_with_nothing_to_sample_stay_owed(placed):  # noqa: F811
+    agent = placed(DQNAgent(**SMALL, min_replay_history=0, update_period=1, update_horizon=5))
+    play(agent, 5)
+    assert agent.updates == 0
+    play(agent, 1, start=5)
+    assert agent.updates == 6
+
+
+def test_a_metrics_mean_keeps_its_digits_over_many_updates():
+    tally = Tally(*jnp.zeros(3, jnp.int32), *jnp.zeros((2, 1)))
+    tally = jax.lax.fori_loop(0, 10**6, lambda _, t: t.after({"loss": jnp.full(1, 0.1)}), tally)
+    assert tally.sums[0] / tally.count == pytest.approx(0.1, rel=1e-6)
+
+
+def watching(agent_type, batches):
+    """A subclass that appends each batch that its loss is given."""
+
+    class Watched(agent_type):
+        def loss(self, online, target, batch, key):
+            jax.debug.callback(lambda batch: batches.append(jax.tree.map(np.array, batch)), batch)
+            return super().loss(online, target, batch, key)
+
+    return Watched
+
+
+def test_a_rollout_keeps_the_outputs_that_it_acted_on_when_the_weights_change():
+    batches, settings = [], {"rollout_length": 8, "num_epochs": 1}
+    agent = watching(PPOAgent, batches)(**SMALL, **settings)
+    states, before = np.arange(1.0, 9.0).reshape(8, 1, 1), agent.learner.weights()
+    after = agent.learner.fresh_params(np.random.default_rng(0))
+    play(agent, 5)
+    agent.learner.load_weights(after)
+    play(agent, 3, start=5)
+    jax.effects_barrier()
+    seen = jax.tree.map(lambda *columns: np.concatenate(columns), *batches)
+    expected = [agent.inspect(before, states[:5]).outputs, agent.inspect(after, states[5:]).outputs]
+    in_order = np.argsort(seen.states.ravel())
+    np.testing.assert_allclose(seen.outputs[in_order], np.concatenate(expected), atol=1e-6)
+
+
 @pytest.mark.parametrize(("agent_type", "stack_size"), [(PQNAgent, 3), (PPOAgent, 1)])
-def test_a_rollouts_targets_equal_a_naive_models(agent_type, stack_size, monkeypatch):
+def test_a_rollouts_targets_equal_a_naive_models(agent_type, stack_size):
     """Through terminals, truncations, restarts that are not announced, and a ring that wraps."""
     gin.parse_config(["ReplayBuffer.replay_capacity = 110", "ReplayBuffer.batch_size = 6"])
     rng, num_envs, length = np.random.default_rng(stack_size), 3, 8
     settings = {"rollout_length": length, "num_epochs": 1, "gamma": 0.9, "trace_lambda": 0.7}
-    agent = agent_type(**SMALL, **settings, stack_size=stack_size, num_envs=num_envs)
-    batches, real = [], agent.learner.update
-    monkeypatch.setattr(agent.learner, "update", lambda b, w: batches.append(b) or real(b, w))
+    batches = []
+    agent = watching(agent_type, batches)(
+        **SMALL, **settings, stack_size=stack_size, num_envs=num_envs
+    )
 
     def value(params, frames):
         state = np.array([0] * stack_size + frames, np.float32)[-stack_size:]
@@ -97,6 +143,7 @@ def test_a_rollouts_targets_equal_a_naive_models(agent_type, stack_size, monkeyp
                 later = reward + 0.9 * mixed
                 expected[np.float32(episode[-1])] = later, later - value(params, episode)
 
+        jax.effects_barrier()
         found = {
             state[0, -1]: targets
             for batch in batches
@@ -129,5 +176,5 @@ def test_the_stopwatch_charges_the_innermost_part(monkeypatch):
         pass
     with watch("acting"):
         pass
-    assert watch.take() == {"emulator": 0, "acting": 7, "replay": 0, "learning": 10}
+    assert watch.take() == {"emulator": 0, "acting": 7, "replay": 0, "learning": 10, "chunk": 0}
     assert not any(watch.take().values())
