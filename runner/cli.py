@@ -51,13 +51,13 @@ def gin_inputs(options: flags.FlagValues) -> tuple[list[Path], list[str]]:
 
 
 def unquote(text: str) -> str:
-    """Windows' shell hands over the single quotes that other shells remove."""
+    """The text without the quotes around it, which Windows' shell hands over."""
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     return text[1:-1] if is_quoted else text
 
 
 def file_name(text: str) -> str:
-    """With nothing that a file system or a shell gives a meaning to."""
+    """A file name with nothing that a file system or a shell gives a meaning to."""
     return re.sub(r"[^\w+.-]|^[.-]", "_", text)
 
 

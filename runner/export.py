@@ -14,9 +14,8 @@ from replay.dopamine import export, shards
 from replay.errors import MissingFileError, SettingError
 from runner import cli
 from runner.output import console
-from runner.runs import divergence
+from runner.runs import divergence, replay_folder
 from runner.runs.writing import explaining_write_errors
-from runner.training import offline
 
 
 def _flags() -> flags.FlagValues:
@@ -36,7 +35,7 @@ def _export(options: flags.FlagValues) -> None:
         raise MissingFileError(f"{source} holds no replay of a Levodopa run.")
     if shards.list_shards(out):
         raise SettingError(f"{out} already holds shards. Choose another --out.")
-    offline.warn_if_partial(shards.OwnShard(paths[min(paths)]))
+    replay_folder.warn_if_partial(paths[min(paths)])
     if gaps := [str(number) for number in range(min(paths), max(paths)) if number not in paths]:
         folder = paths[min(paths)].parent
         console.warn(f"{folder} lacks segment {', '.join(gaps)}, whose steps are not exported.")

@@ -62,7 +62,7 @@ def load_gin_configs(
 @configurable(fixed=("base_dir", "schedule"))
 @dataclasses.dataclass(eq=False)
 class Runner(Plan):
-    """Creating one builds the agent and checks every setting, but writes nothing."""
+    """A run. Creating one builds the agent and checks every setting, but writes nothing."""
 
     base_dir: PathLike
 
@@ -81,7 +81,7 @@ class Runner(Plan):
             diagnostics.require_new_names(self.agent.check_loss(), "The loss")
         self._interventions = intervener.prepare(self.interventions)
         intervener.Intervener(self.agent, self._interventions).rehearse()
-        diagnostics.rehearse(self.agent, self.diagnostics, self.diagnostic_states)
+        diagnostics.dry_run(self.agent, self.diagnostics, self.diagnostic_states)
         self._experience = self._open_experience()
         if self.wandb_project:
             wandb_sink.library()

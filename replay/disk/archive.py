@@ -27,12 +27,12 @@ class ReplayArchive:
         self._game = game
         self._live: list[Tree] = []  # The segments with rows that the buffer still holds.
         self._kept: list[str] = []
-        self._written: np.ndarray | int = 0  # Rows of each stream that are on disk.
+        self._written: np.ndarray | int = 0  # Rows of each environment that are on disk.
         self._listed: set[str] | None = None
         self._last_number = -1
 
     def keep_up_with(self, buffer: ReplayBuffer) -> None:
-        """Call after every step, so that a dataset gets each row before it is overwritten."""
+        """Writes a dataset's rows before the buffer overwrites them. Call it between steps."""
         rings = buffer._rings
         if self._keep and (rings.counts - self._written).max() > rings.size // 2:
             self._write_new_rows(buffer)
@@ -58,11 +58,11 @@ class ReplayArchive:
                 warnings.warn(f"{error.message} The replay goes on without its rows.", stacklevel=2)
                 continue
             live.append(entry)
-            for stream, whole in enumerate(segment.stretches):
-                stretch = whole.since(counts[stream] - rings.size)
-                slots = rings.slots(stream, stretch.start, stretch.stop)
+            for env, whole in enumerate(segment.trajectories):
+                trajectory = whole.since(counts[env] - rings.size)
+                slots = rings.slots(env, trajectory.start, trajectory.stop)
                 for name, column in columns.items():
-                    column[slots] = stretch.columns[name]
+                    column[slots] = trajectory.columns[name]
         buffer._load_state(saved["buffer"])
         self._live, self._written = live, counts.copy()
         self._kept = sorted(files_named(saved)) if self._keep else list(saved["kept"])
@@ -86,10 +86,12 @@ class ReplayArchive:
         rings, columns = buffer._rings, buffer._raw_columns()
         if (rings.counts == self._written).all():
             return
-        stretches = []
-        for stream, start in enumerate(np.maximum(self._written, rings.oldest).tolist()):
-            slots = rings.slots(stream, start, rings.counts[stream])
-            stretches.append(segments.Stretch(start, {n: c[slots] for n, c in columns.items()}))
+        trajectories = []
+        for env, start in enumerate(np.maximum(self._written, rings.oldest).tolist()):
+            slots = rings.slots(env, start, rings.counts[env])
+            trajectories.append(
+                segments.Trajectory(start, {n: c[slots] for n, c in columns.items()})
+            )
         observations = buffer._store["observation"]
         layout = segments.Layout(observations.shape[1:], observations.dtype, self._game)
 
@@ -97,7 +99,7 @@ class ReplayArchive:
         files = self._files()
         self._last_number += 1
         files.add(name := segments.FILE_NAME.format(self._last_number))
-        checksum = segments.write(self._directory / name, segments.Segment(stretches, layout))
+        checksum = segments.write(self._directory / name, segments.Segment(trajectories, layout))
         self._live.append({"name": name, "checksum": checksum, "stops": rings.counts.tolist()})
         self._written = rings.counts.copy()
         if self._keep:

@@ -99,7 +99,7 @@ _holds: list[Hold] = []
 
 @contextlib.contextmanager
 def holding(path: Path) -> Iterator[Hold]:
-    """Inside, a write under `path`, spelt this way, fails once that names another folder."""
+    """A hold on a folder: writes under `path`, spelt this way, fail once it names another."""
     with opened(path) as folder:
         _holds.append(hold := Hold(folder))
         try:

@@ -15,8 +15,8 @@ FILE_NAME = "segment.{}.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
-class Stretch:
-    """Consecutive rows of one stream, from its row number `start` on."""
+class Trajectory:
+    """Consecutive rows of one environment, from its row number `start` on."""
 
     start: int
     columns: dict[str, np.ndarray]  # Also "kind". "observation" holds frame references.
@@ -28,12 +28,15 @@ class Stretch:
     def stop(self) -> int:
         return self.start + len(self)
 
-    def first(self, count: int) -> "Stretch":
-        return Stretch(self.start, {name: c[:count] for name, c in self.columns.items()})
+    def first(self, count: int) -> "Trajectory":
+        return Trajectory(self.start, {name: c[:count] for name, c in self.columns.items()})
 
-    def since(self, row: int) -> "Stretch":
+    def since(self, row: int) -> "Trajectory":
         skip = min(max(row - self.start, 0), len(self))
-        return Stretch(self.start + skip, {name: c[skip:] for name, c in self.columns.items()})
+        return Trajectory(self.start + skip, {name: c[skip:] for name, c in self.columns.items()})
+
+
+Stretch = Trajectory
 
 
 class Layout(NamedTuple):
@@ -47,7 +50,7 @@ class Layout(NamedTuple):
         return self.observation_dtype if both_float else np.dtype(wanted)
 
     def require(self, expected: "Layout", source: Path) -> None:
-        """Axes of length 1 do not count: Dopamine keeps a vector as a column."""
+        """Refuses another layout. Axes of length 1 do not count: Dopamine's vectors have one."""
         shape, dtype, _ = expected
         if _squeezed(shape) != _squeezed(self.observation_shape) or dtype != self.observation_dtype:
             raise SettingError(
@@ -61,32 +64,33 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 class Summary(NamedTuple):
-    """Of a shard of any kind."""
+    """The size and identity of a shard of any kind."""
 
     rows: int
     checksum: str
 
 
 class Segment(NamedTuple):
-    stretches: list[Stretch]  # One per stream.
+    trajectories: list[Trajectory]  # One per environment.
     layout: Layout
 
 
-def join_columns(stretches: list[Stretch]) -> dict[str, np.ndarray]:
-    names = stretches[0].columns
+def join_columns(trajectories: list[Trajectory]) -> dict[str, np.ndarray]:
+    names = trajectories[0].columns
     return {
-        name: np.concatenate([stretch.columns[name] for stretch in stretches]) for name in names
+        name: np.concatenate([trajectory.columns[name] for trajectory in trajectories])
+        for name in names
     }
 
 
 def write(path: Path, segment: Segment) -> str:
-    """Returns the file's checksum."""
-    columns = join_columns(segment.stretches)
+    """Writes a segment, and returns the file's checksum."""
+    columns = join_columns(segment.trajectories)
     tree = {
         "frames": frames.pack(columns.pop("observation")),
         "columns": columns,
-        "starts": [stretch.start for stretch in segment.stretches],
-        "lengths": [len(stretch) for stretch in segment.stretches],
+        "starts": [trajectory.start for trajectory in segment.trajectories],
+        "lengths": [len(trajectory) for trajectory in segment.trajectories],
         "observation_shape": list(segment.layout.observation_shape),
         "observation_dtype": segment.layout.observation_dtype.name,
         "game": segment.layout.game,
@@ -105,9 +109,9 @@ def read(path: Path, expected_checksum: str | None = None) -> Segment:
 def _from_tree(tree: storage.Tree) -> Segment:
     columns = {"observation": frames.unpack(tree["frames"]), **tree["columns"]}
     ends = np.cumsum(tree["lengths"])
-    stretches = [
-        Stretch(start, {name: column[end - length : end] for name, column in columns.items()})
+    trajectories = [
+        Trajectory(start, {name: column[end - length : end] for name, column in columns.items()})
         for start, length, end in zip(tree["starts"], tree["lengths"], ends, strict=True)
     ]
     shape, dtype = tuple(tree["observation_shape"]), np.dtype(tree["observation_dtype"])
-    return Segment(stretches, Layout(shape, dtype, tree["game"]))
+    return Segment(trajectories, Layout(shape, dtype, tree["game"]))

@@ -1,4 +1,4 @@
-"""From a run's segments to Dopamine's shards, which hold one stream of whole episodes."""
+"""From a run's segments to Dopamine's shards, which hold whole episodes, one after another."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,7 +9,7 @@ import numpy as np
 from replay.core.frames import CompressedFrames
 from replay.core.transitions import FINAL, PADDING, STEP, TERMINAL
 from replay.disk import segments
-from replay.disk.segments import Layout, Stretch
+from replay.disk.segments import Layout, Trajectory
 from replay.dopamine import interchange
 
 
@@ -19,9 +19,9 @@ def write_shards(paths: list[Path], directory: Path, shard_rows: int) -> Iterato
     A shard has at most `shard_rows` rows, unless one episode has more.
     """
     layout = segments.read(paths[0]).layout
-    waiting: list[Stretch] = []
+    waiting: list[Trajectory] = []
     rows = suffix = 0
-    for episode in _episodes(segments.read(path).stretches for path in paths):
+    for episode in _episodes(segments.read(path).trajectories for path in paths):
         if waiting and rows + len(episode) > shard_rows:
             _write(interchange.Shard(directory, suffix), waiting, layout)
             yield rows
@@ -33,33 +33,33 @@ def write_shards(paths: list[Path], directory: Path, shard_rows: int) -> Iterato
         yield rows
 
 
-def _episodes(stretches_by_segment: Iterable[list[Stretch]]) -> Iterator[Stretch]:
+def _episodes(trajectories_by_segment: Iterable[list[Trajectory]]) -> Iterator[Trajectory]:
     """With their padding, about in the order that they ended. Some lack a beginning or an end."""
-    unfinished: dict[int, Stretch] = {}
-    for stretches in stretches_by_segment:
-        for stream, whole in enumerate(stretches):
+    unfinished: dict[int, Trajectory] = {}
+    for trajectories in trajectories_by_segment:
+        for env, whole in enumerate(trajectories):
             rest = whole
-            if (earlier := unfinished.get(stream)) is not None:
+            if (earlier := unfinished.get(env)) is not None:
                 rest = whole.since(earlier.stop)  # After a crash, rows can have been written twice.
                 if not rest:
                     continue
                 if rest.start == earlier.stop:
-                    rest = Stretch(earlier.start, segments.join_columns([earlier, rest]))
+                    rest = Trajectory(earlier.start, segments.join_columns([earlier, rest]))
                 elif _has_steps(earlier):
                     yield earlier
             ends = np.flatnonzero(np.isin(rest.columns["kind"], (TERMINAL, FINAL)))
             for end in (rest.start + ends).tolist():
                 yield rest.first(end + 1 - rest.start)
                 rest = rest.since(end + 1)
-            unfinished[stream] = rest
+            unfinished[env] = rest
     yield from filter(_has_steps, unfinished.values())
 
 
-def _has_steps(stretch: Stretch) -> bool:
-    return bool((stretch.columns["kind"] == STEP).any())
+def _has_steps(trajectory: Trajectory) -> bool:
+    return bool((trajectory.columns["kind"] == STEP).any())
 
 
-def _write(shard: interchange.Shard, episodes: list[Stretch], layout: Layout) -> None:
+def _write(shard: interchange.Shard, episodes: list[Trajectory], layout: Layout) -> None:
     columns = segments.join_columns(episodes)
     kinds, count = columns.pop("kind"), len(columns["action"])
     frames = CompressedFrames(columns["observation"], *layout[:2])

@@ -5,15 +5,15 @@ import hashlib
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from replay.core import frames, transitions
 from replay.core.rings import Rings
 from replay.disk import segments, storage
-from replay.disk.segments import Layout, Stretch, Summary
+from replay.disk.segments import Layout, Summary, Trajectory
 from replay.dopamine import interchange, stacked_shard
-from replay.dopamine.stacked_shard import StackedShard
 from replay.errors import DamagedFileError, MissingFileError, UserError
 
 _COLUMN_FILES = {name: interchange.column_file(name) for name in transitions.BUILT_IN_COLUMNS}
@@ -21,8 +21,25 @@ _SHARD_FILES = (*_COLUMN_FILES.values(), "add_count")
 _EPISODES_INSPECTED = 4
 
 
+class Shard(Protocol):
+    """One numbered part of a fixed replay."""
+
+    path: Path
+    is_segment: bool  # A segment goes on in the next one. Any other shard is a whole buffer.
+
+    def layout(self) -> Layout: ...
+
+    def summary(self) -> Summary: ...
+
+    def read(
+        self, expected: Layout, max_rows: int, stack_size: int, fraction: float
+    ) -> list[Trajectory]: ...
+
+
 class OwnShard:
     """A segment of a run. It is read whole, and its row numbers run on in the next."""
+
+    is_segment = True
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -32,14 +49,14 @@ class OwnShard:
 
     def read(
         self, expected: Layout, max_rows: int, stack_size: int, fraction: float
-    ) -> list[Stretch]:
-        """One stretch for each environment."""
+    ) -> list[Trajectory]:
+        """One trajectory for each environment."""
         segment = segments.read(self.path)
         segment.layout.require(expected, self.path)
-        return [stretch.first(math.ceil(fraction * len(stretch))) for stretch in segment.stretches]
-
-    def begins_the_run(self) -> bool:
-        return not any(storage.read_header(self.path)["values"]["starts"])
+        return [
+            trajectory.first(math.ceil(fraction * len(trajectory)))
+            for trajectory in segment.trajectories
+        ]
 
     def summary(self) -> Summary:
         header = storage.read_header(self.path)
@@ -47,6 +64,8 @@ class OwnShard:
 
 
 class DopamineShard:
+    is_segment = False
+
     def __init__(self, directory: Path, suffix: int) -> None:
         self._files = interchange.Shard(directory, suffix)
         self.path = self._files.path(_COLUMN_FILES["observation"])
@@ -58,8 +77,8 @@ class DopamineShard:
 
     def read(
         self, expected: Layout, max_rows: int, stack_size: int, fraction: float
-    ) -> list[Stretch]:
-        """The written rows among the first `max_rows`, as stretches in write order."""
+    ) -> list[Trajectory]:
+        """The written rows among the first `max_rows`, as trajectories in write order."""
         layout, files = self.layout(), self._files
         layout.require(expected, self.path)
         lengths = {files.header(name).shape[:1] for name in _COLUMN_FILES.values()}
@@ -74,7 +93,7 @@ class DopamineShard:
         if fraction < 1:
             max_rows = min(max_rows, math.ceil(fraction * written))
 
-        spans = [span for stream in range(len(rings)) for span in _spans(rings, stream, max_rows)]
+        spans = [span for env in range(len(rings)) for span in _spans(rings, env, max_rows)]
         if not spans:
             raise MissingFileError(f"{self.path} has no rows yet.")
         num_rows = max(int(slots.max()) for _, slots in spans) + 1
@@ -88,14 +107,14 @@ class DopamineShard:
         first_rows = np.append(ends + 1, [slots[0] for start, slots in spans if start == 0])
         their_stack_size = 1 + self._count_padding(frame_column, first_rows.astype(int), stack_size)
 
-        stretches = []
+        trajectories = []
         for start, slots in spans:
             rows = {name: column[slots] for name, column in columns.items()}
             rows["kind"] = transitions.infer_kinds(
                 rows["terminal"], timeouts[slots], their_stack_size, from_beginning=start == 0
             )
-            stretches.append(Stretch(start, rows))
-        return stretches
+            trajectories.append(Trajectory(start, rows))
+        return trajectories
 
     def summary(self) -> Summary:
         """A gzip ends with a checksum of its contents, so the rest need not be read."""
@@ -129,16 +148,13 @@ class DopamineShard:
         )
 
 
-def _spans(rings: Rings, stream: int, max_rows: int) -> list[tuple[int, np.ndarray]]:
-    """(first row number, slots) of each unbroken run of a stream's rows below slot `max_rows`."""
-    oldest = int(rings.oldest[stream])
-    slots = rings.slots(stream, oldest, rings.counts[stream])
+def _spans(rings: Rings, env: int, max_rows: int) -> list[tuple[int, np.ndarray]]:
+    """(first row number, slots) of each unbroken run of an environment's rows below `max_rows`."""
+    oldest = int(rings.oldest[env])
+    slots = rings.slots(env, oldest, rings.counts[env])
     kept = np.flatnonzero(slots < max_rows)
     runs = np.split(kept, np.flatnonzero(np.diff(kept) > 1) + 1)
     return [(oldest + int(run[0]), slots[run]) for run in runs if len(run)]
-
-
-Shard = OwnShard | DopamineShard | StackedShard
 
 
 def list_shards(directory: Path) -> Mapping[int, Shard]:

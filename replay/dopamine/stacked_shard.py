@@ -18,7 +18,7 @@ import numpy as np
 
 from replay.core import frames
 from replay.core.transitions import FINAL, STEP
-from replay.disk.segments import Layout, Stretch, Summary
+from replay.disk.segments import Layout, Summary, Trajectory
 from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError, extra
 
 MAX_STATE_BYTES = 1 << 24  # An Atari state has 28,224.
@@ -35,6 +35,8 @@ def list_shards(directory: Path) -> dict[int, "StackedShard"]:
 
 
 class StackedShard:
+    is_segment = False
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -61,7 +63,7 @@ class StackedShard:
 
     def read(
         self, expected: Layout, max_rows: int, stack_size: int, fraction: float
-    ) -> list[Stretch]:
+    ) -> list[Trajectory]:
         """The first `max_rows` transitions."""
         layout = self.layout()
         layout.require(expected, self.path)
@@ -95,7 +97,7 @@ class StackedShard:
             "terminal": column(terminals != 0, -2, np.uint8),
             "kind": column(FINAL, -1, np.uint8, STEP),
         }
-        return [Stretch(0, columns)]
+        return [Trajectory(0, columns)]
 
     @contextlib.contextmanager
     def _rows(self) -> Iterator[tuple[int, Iterator[Any]]]:

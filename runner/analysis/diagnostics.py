@@ -32,7 +32,7 @@ def feature_diagnostics(
 def measure(
     agent: BaseAgent, diagnostics: Sequence[Diagnostic], count: int, row: Tree
 ) -> dict[str, float]:
-    """Their scalars on `count` transitions from replay, under names that `row` does not have."""
+    """The scalars on `count` transitions from replay, under names that `row` does not have."""
     if not diagnostics or not (agent.dataset or agent.replay).count_transitions():
         return {}
     rng = np.random.default_rng(
@@ -41,8 +41,8 @@ def measure(
     return _measure(agent, diagnostics, agent.sample(count, rng), row)
 
 
-def rehearse(agent: BaseAgent, diagnostics: Sequence[Diagnostic], count: int) -> None:
-    """So that a mistake shows now, and not at the end of an iteration."""
+def dry_run(agent: BaseAgent, diagnostics: Sequence[Diagnostic], count: int) -> None:
+    """Calls the user's own on synthetic transitions, so that a mistake shows before training."""
     if own := [each for each in diagnostics if each is not feature_diagnostics]:
         _measure(agent, own, agent.made_up(count, np.random.default_rng(0)), {})
 

@@ -140,7 +140,7 @@ def sample(
     replay, its_game = first_that_opens(open_by, sorted(found, reverse=True), warn)
     run.warn_if_other_game(its_game or game_in_path(choice.folder.resolve()), choice.folder)
     # Frequent saves make segments that are far smaller than a dataset's shards.
-    is_own = any(isinstance(shard, shards.OwnShard) for shard in found.values())
+    is_own = any(shard.is_segment for shard in found.values())
     while is_own and replay.count_transitions() < count and num_buffers < len(found):
         num_buffers *= 2
         replay.reload_buffer(num_buffers)

@@ -51,7 +51,7 @@ def _surviving(stream: TextIO | None) -> TextIO | None:
 
 @contextlib.contextmanager
 def surviving_closed_streams() -> Iterator[None]:
-    """Inside, `| head` or a hang-up stops no work, whether we print or the user's code does."""
+    """A block in which `| head` or a hang-up stops no work, whoever's code prints."""
     with (
         contextlib.redirect_stdout(_surviving(sys.stdout)),
         contextlib.redirect_stderr(_surviving(sys.stderr)),
@@ -63,7 +63,7 @@ def surviving_closed_streams() -> Iterator[None]:
 
 
 def say(message: str) -> None:
-    """Status goes to stderr, which leaves stdout to results."""
+    """Prints a line of status to stderr, which leaves stdout to results."""
     if not any(message in said for said in _said):
         print(message, file=_surviving(sys.stderr), flush=True)
     for said in _said:
@@ -72,7 +72,7 @@ def say(message: str) -> None:
 
 @contextlib.contextmanager
 def once_each() -> Iterator[None]:
-    """Inside, no message is repeated."""
+    """A block in which no message is repeated."""
     _said.append(set())
     try:
         yield
@@ -85,7 +85,7 @@ def warn(message: str) -> None:
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as "1 run" or "1,200 runs"."""
+    """A count with its noun, such as "1 run" or "1,200 runs"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

@@ -25,7 +25,7 @@ class _Step:
 
 
 class Recorder:
-    """Stands between the loop and an agent. It relies on being told of every game's start."""
+    """An agent's wrapper that keeps its steps. It must be told of every game's start."""
 
     def __init__(self, agent: BaseAgent) -> None:
         self.eval_mode = agent.eval_mode = True

@@ -32,7 +32,7 @@ def require_recordable(path: Path, envs: EnvFactory) -> None:
 
 
 def write(path: Path, screens: Iterator[np.ndarray], per_second: float) -> None:
-    """`screens` are uint8 [height, width, 3]."""
+    """Writes a video of `screens`, each uint8 [height, width, 3]."""
     first = next(screens)
     if path.suffix.lower() == ".gif":
         with storage.atomic_write(path) as file:

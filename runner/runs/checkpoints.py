@@ -19,7 +19,7 @@ _FORMAT_WITH_JOURNAL = 2
 
 
 class Checkpoints:
-    """Keeps the last two saves, so that one is left if the other is damaged."""
+    """A run's last two saves: one is left if the other is damaged."""
 
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
@@ -92,7 +92,7 @@ def _read(path: Path, number: int) -> tuple[Tree, Journal]:
 
 
 def read_newest(directory: RunDirectory) -> Tree | None:
-    """The newest whole save, for a reader that will not train."""
+    """The newest whole save, for a command that will not train."""
     return Checkpoints(directory).load_newest(lambda _: None)
 
 

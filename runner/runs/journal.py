@@ -16,7 +16,7 @@ _FILE = "journal.{}.jsonl"
 
 
 class Journal:
-    """A line gives, for each list that changed, how many leading items went and which were added.
+    """A file whose lines give, for each list, how many leading items went and which were added.
 
     Even and odd saves each have a copy, so damage to one leaves the other save whole.
     """

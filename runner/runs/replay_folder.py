@@ -1,12 +1,15 @@
 """From --replay_dir to the folder that holds the shards, and whether they suit an agent."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 
 from agents.base_agent import BaseAgent
+from replay.disk import storage
 from replay.dopamine import shards
-from replay.errors import MissingFileError, SettingError
+from replay.errors import MissingFileError, SettingError, UserError
 from runner.envs.game_names import find_game, same_game
+from runner.output import console
 
 _DATASET_FOLDER = "replay_logs"
 
@@ -19,7 +22,7 @@ class ReplayChoice:
 
 
 def choose(path: Path, game: str | None, run_number: str) -> ReplayChoice:
-    """`path` is a folder of shards, a run, or any level of `<root>/<Game>/<run>/replay_logs`."""
+    """The shards at `path`: their folder, a run, or any level of `<root>/<Game>/<run>/…`."""
     if not path.is_dir():
         raise MissingFileError(f"There is no replay directory {path}.")
     for folder in (path, path / "replay", path / _DATASET_FOLDER, path / "checkpoints"):
@@ -64,3 +67,12 @@ def require_action(action: int, agent: BaseAgent, source: Path) -> None:
             f"{source} holds action {action}, and the agent has only "
             f"{agent.num_actions} actions. Is it another game's?"
         )
+
+
+def warn_if_partial(first_segment: Path) -> None:
+    with contextlib.suppress(UserError):  # Reading it will name the fault.
+        if any(storage.read_header(first_segment)["values"]["starts"]):
+            console.warn(
+                f"{first_segment.parent} lacks the run's first steps. "
+                "A run keeps them all only with Runner.keep_replay."
+            )

@@ -46,7 +46,7 @@ class RunDirectory:
 
     @classmethod
     def around(cls, path: PathLike) -> "RunDirectory":
-        """`path`, or the folder above it if it is a run's checkpoints folder."""
+        """The run at `path`, or above it if that is a run's checkpoints folder."""
         directory = cls(path)
         if directory.root.resolve().name == "checkpoints" and not directory.run_json.exists():
             is_named = directory.root.name == "checkpoints"
@@ -67,7 +67,7 @@ class RunDirectory:
         return directory
 
     def weights(self, iteration: int | str) -> Path:
-        """`iteration` is a number, "init" or "best"."""
+        """The weights file of an iteration: a number, "init" or "best"."""
         return self.checkpoints / _WEIGHTS_FILE.format(iteration)
 
     def weights_by_iteration(self) -> dict[int, Path]:

@@ -27,7 +27,7 @@ class Choice(NamedTuple):
 
 
 def games(text: str) -> list[str]:
-    """From names and names of sets, between commas."""
+    """The games in a list of names and names of sets, between commas."""
     names = [name.strip() for name in text.split(",") if name.strip()]
     listed = [game for name in names for game in GAME_SETS.get(name.lower(), [name])]
     if not listed:
@@ -36,7 +36,7 @@ def games(text: str) -> list[str]:
 
 
 def seeds(text: str) -> list[int]:
-    """From such as "0-4,10"."""
+    """The seeds in such as "0-4,10"."""
     ranges = []
     for part in text.split(","):
         ends = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", part)
@@ -77,7 +77,7 @@ def require_size(*counts: int) -> None:
 
 
 def _folder(name: str, value: str) -> str:
-    """Where that cannot be spelt in a file's name, a digest keeps it apart from the others."""
+    """The folder `name=value`, with a digest where a file's name cannot spell that."""
     if re.fullmatch(r"'[a-z_]+'|@\w+", value):
         value = value.strip("'@")
     plain = f"{name}={value}"

@@ -30,7 +30,7 @@ class Job:
         self._is_stopping = False
 
     def train(self) -> bool:
-        """Returns False if it was stopped. A failure is left in error.txt."""
+        """Trains the run, and returns False if it was stopped. A failure is left in error.txt."""
         folder = self.root / self.run.folder
         while is_in_use(folder) and not self._is_stopping:
             time.sleep(1)  # A run can outlive the sweep that started it.

@@ -13,7 +13,7 @@ from runner.training.signals import StopSignals
 
 
 def run(root: Path, runs: Sequence[PlannedRun], at_once: int) -> None:
-    """On a signal to stop, every run that is going saves before this returns."""
+    """Trains the runs. On a signal to stop, each that is going saves before this returns."""
     jobs = [Job(root, run, min(at_once, len(runs))) for run in runs]
     with StopSignals(), concurrent.futures.ThreadPoolExecutor(at_once) as pool:
         try:

@@ -19,7 +19,7 @@ class PlannedRun:
 
 
 def read(root: Path) -> dict[str, PlannedRun]:
-    """By folder. Empty if `root` holds no sweep."""
+    """The planned runs by folder. Empty if `root` holds no sweep."""
     if not (path := root / FILE_NAME).is_file():
         return {}
     with storage.loaded_json(path, "Delete it, and run the sweep's command again.") as saved:
@@ -32,6 +32,6 @@ def read(root: Path) -> dict[str, PlannedRun]:
 
 
 def add(root: Path, runs: Iterable[PlannedRun]) -> None:
-    """Runs of earlier commands stay, so a sweep can grow by seeds, games or settings."""
+    """Adds runs to those of earlier commands, so a sweep can grow by seeds, games or settings."""
     whole = read(root) | {run.folder: run for run in runs}
     storage.save_json(root / FILE_NAME, {"runs": list(map(dataclasses.asdict, whole.values()))})

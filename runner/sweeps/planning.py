@@ -22,7 +22,7 @@ def plan(
     seeds: Sequence[int] | None,
     axes: list[list[grid.Choice]],
 ) -> list[PlannedRun]:
-    """Ordered by seed, so that a sweep that is cut short has every game and setting."""
+    """The runs, ordered by seed so that a sweep that is cut short has every game and setting."""
     if seeds is None:
         load_gin_configs(gin_files, gin_bindings)
         seeds = [flag_bindings.runner_setting("seed")]

@@ -35,7 +35,7 @@ class Resources:
     options: Sequence[str] = ()  # Each "name=value" or "name", as sbatch takes them.
 
     def parameters(self, root: Path) -> dict[str, Any]:
-        """In submitit's terms. It quotes values, but a line break would still end a directive."""
+        """submitit's parameters. It quotes values, but a line break would end a directive."""
         if self.minutes * 60 < 2 * _WARNING_SECONDS:
             raise SettingError(
                 f"--slurm_time is too short: a job is warned {_WARNING_SECONDS} s before its end."
@@ -68,7 +68,7 @@ class Resources:
 
 
 def minutes(text: str) -> int:
-    """From any of sbatch's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """The minutes in any of sbatch's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     if not (parts := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text, re.ASCII)):
         raise SettingError(f"--slurm_time is {text!r}, and must be like 90, 12:00:00 or 2-00.")
     numbers = list(map(int, parts[2].split(":")))
@@ -120,7 +120,7 @@ class Requeueing:
 
 
 def batch_script(root: Path, count: int, resources: Resources) -> str:
-    """That of the first array. It needs no Slurm, and so cannot come from an executor."""
+    """The first array's script. It needs no Slurm, and so cannot come from an executor."""
     folder = root.resolve() / _FOLDER
     command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(folder)])
     size = min(count, _ARRAY_SIZE) if count > 1 else None
@@ -152,7 +152,7 @@ def submit(executor: Any, root: Path, runs: Sequence[PlannedRun]) -> Iterator[li
 
 
 def job_states(root: Path, runs: Iterable[PlannedRun]) -> dict[str, str]:
-    """For each job that Slurm knows: "queued", or as its accounting says that it ended."""
+    """The state of each job that Slurm knows: "queued", or how its accounting says it ended."""
     ids = [run.slurm_job for run in runs if run.slurm_job]
     if not ids or not shutil.which("squeue"):
         return {}

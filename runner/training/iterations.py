@@ -27,7 +27,7 @@ class Parts(NamedTuple):
 
 
 class Iterations:
-    """It writes no file: `Saver` saves it, and the sinks log its rows."""
+    """A run's phases and their progress. `Saver` saves it, and the sinks log its rows."""
 
     def __init__(self, plan: Plan, parts: Parts, history: History) -> None:
         self._plan, self._parts, self._agent = plan, parts, parts.agent

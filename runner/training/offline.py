@@ -1,6 +1,5 @@
 """Training on a fixed dataset. An iteration's steps are nominal: they only pace the updates."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ from agents.config.settings import PositiveCount, Share, configurable
 from replay.disk.segments import Layout
 from replay.disk.storage import Tree
 from replay.dopamine import shards
-from replay.errors import SettingError, UserError, first_that_opens
+from replay.errors import SettingError, first_that_opens
 from replay.fixed_replay_buffer import FixedReplayBuffer
 from runner.output import console
 from runner.runs import divergence, replay_folder
@@ -51,7 +50,9 @@ class OfflineData:
         self._fraction = fraction
         choice = replay_folder.choose(path, game, str(run_number))
         self._folder, found = choice.folder, shards.find_shards(choice.folder)
-        warn_if_partial(found[min(found)])
+        first = found[min(found)]
+        if first.is_segment:
+            replay_folder.warn_if_partial(first.path)
         divergence.warn_of_replay(choice.folder)
         self._layout = first_that_opens(lambda shard: shard.layout(), [*found.values()])
         replay_folder.require_game(self._layout.game or choice.game, game, choice.folder)
@@ -62,7 +63,7 @@ class OfflineData:
         summaries = {n: shard.summary() for n, shard in found.items() if self._suffix in (None, n)}
         self.checksums = {str(n): summary.checksum for n, summary in summaries.items()}
         mean_rows = max(sum(summary.rows for summary in summaries.values()) / len(summaries), 1)
-        if isinstance(found[max(found)], shards.OwnShard):
+        if first.is_segment:
             num_buffers = math.ceil(num_buffers * _SHARD_ROWS / mean_rows)
         else:
             mean_rows = min(mean_rows, agent.replay_size.replay_capacity)
@@ -126,7 +127,7 @@ class OfflinePhase(Phase):
         self._resumed: Tree | None = None
 
     def play(self, budget: int, seed: np.random.SeedSequence) -> Iterator[None]:
-        """It loads the shards even for a turn that is over, since diagnostics sample them."""
+        """Loads the shards even if the phase is over, since diagnostics sample them."""
         self._shards = self._data.draw(seed)
         if self.rule and self._resumed:
             if self._shards != self._resumed["shards"]:
@@ -155,15 +156,6 @@ class OfflinePhase(Phase):
     def restore(self, state: Tree) -> None:
         super().restore(state)
         self._resumed = state
-
-
-def warn_if_partial(first: shards.Shard) -> None:
-    with contextlib.suppress(UserError):  # Reading it will name the fault.
-        if isinstance(first, shards.OwnShard) and not first.begins_the_run():
-            console.warn(
-                f"{first.path.parent} lacks the run's first steps. "
-                "A run keeps them all only with Runner.keep_replay."
-            )
 
 
 def require_online() -> None:

@@ -21,12 +21,12 @@ class RunStatus:
         self._rows = rows
         self._training, self._evaluation = training, evaluation
         self._rates: dict[str, float] = {}
-        self._turn: tuple[int, str] | None = None
+        self._sampled: tuple[int, str] | None = None  # The iteration and phase of `_samples`.
         self._samples: collections.deque[tuple[float, int]] = collections.deque()
 
     def __call__(self) -> tuple[float, str]:
         phase = self._evaluation if self._evaluation.rule else self._training
-        assert phase.rule, "The status is asked for only during a turn."
+        assert phase.rule, "The status is asked for only during a phase."
         spent, budget = phase.rule.spent, max(phase.rule.budget, 1)
         rate = self._rates[phase.name] = self._recent_rate(phase, phase.rule.steps)
 
@@ -42,9 +42,9 @@ class RunStatus:
         return min(spent / budget, 1.0), ", ".join(parts)
 
     def _recent_rate(self, phase: Phase, steps: int) -> float:
-        """Over the last few seconds, since steps are far faster before learning starts."""
-        if self._turn != (turn := (len(self._rows), phase.name)):
-            self._turn, self._samples = turn, collections.deque([(0.0, 0)])
+        """Steps/s over the last few seconds, since they are far faster before learning starts."""
+        if self._sampled != (current := (len(self._rows), phase.name)):
+            self._sampled, self._samples = current, collections.deque([(0.0, 0)])
         while len(self._samples) > 1 and phase.seconds - self._samples[1][0] > _RECENT_SECONDS:
             self._samples.popleft()
         then, steps_then = self._samples[0]
@@ -53,14 +53,14 @@ class RunStatus:
 
     def _seconds_left(self, current_rate: float) -> float:
         plan, seconds = self._plan, 0.0
-        turns = plan.num_iterations - len(self._rows)
+        iterations = plan.num_iterations - len(self._rows)
         for phase, budget in (
             (self._training, plan.training_steps),
             (self._evaluation, plan.evaluation_budget),
         ):
             last_rate = self._rows[-1][f"{phase.name}_steps_per_second"] if self._rows else None
             rate = self._rates.get(phase.name) or last_rate or current_rate
-            left = turns * budget - min(phase.rule.spent if phase.rule else 0, budget)
+            left = iterations * budget - min(phase.rule.spent if phase.rule else 0, budget)
             if phase is self._evaluation and plan.evaluation_episodes:
                 left *= self._episode_length()
             seconds += left / rate

@@ -11,7 +11,7 @@ def _named(*names: str) -> list[signal.Signals]:
 
 
 class StopSignals:
-    """Until `defer` is called there is nothing to save, and a signal stops the process at once.
+    """The stop signals' handler. Until `defer` there is nothing to save, so it stops at once.
 
     SIGUSR2 and SIGHUP are taken only if unclaimed: submitit requeues a job from its handler for
     the first, and `nohup` ignores the second.
