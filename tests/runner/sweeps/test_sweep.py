@@ -46,7 +46,7 @@ def test_a_sweep_that_is_killed_ends_as_the_runs_done_singly(seeds, capsys):
     flags += ["--grid=DQNAgent.gamma=[0.5, 0.9]"]
     process = start("sweep", flags, start_new_session=True)
     midway = Path(f"sweep/DQNAgent.gamma=0.9/{games[0]}/seed_1")
-    assert wait_until(lambda: saved_steps(midway) > 120, process)
+    assert wait_until(lambda: time.sleep(0.02) or saved_steps(midway) > 120, process)
     os.killpg(process.pid, signal.SIGKILL)
     finish(process)
     while is_in_use(midway):  # The sweep's own end does not wait for its runs'.
@@ -236,6 +236,7 @@ def test_a_job_saves_is_requeued_and_ends_as_an_unbroken_one(event):
     if event == "preemption":  # Slurm signals every process of the job.
         while not (folder / "metrics.jsonl").exists() or not metrics(folder):
             assert controller.status() != psutil.STATUS_ZOMBIE
+            time.sleep(0.002)
         processes = controller.children(recursive=True)
         for number in (signal.SIGCONT, signal.SIGTERM, signal.SIGUSR2):
             for process in processes:
