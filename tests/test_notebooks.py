@@ -48,7 +48,8 @@ def execute(name, settings, *, times):
     return "".join(output.get("text", "") for output in outputs)
 
 
-@pytest.mark.parametrize("size", ["small", pytest.param("shipped", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", ["small", "shipped"])
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("colab/*.ipynb")))
 def test_it_runs_from_top_to_bottom(name, size, installed):
     """At the small size, every cell runs twice."""

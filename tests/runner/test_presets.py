@@ -13,6 +13,16 @@ from tests.helpers import ROOT, assert_same_outcome, metrics, stop_at, training_
 from tests.runner.analysis.helpers import analyse
 
 PRESETS = sorted(path.name for path in (ROOT / "configs").glob("*.gin"))
+# These differ in their loss, network, batch source and environment.
+QUICK = ("btr.gin", "dqn_cartpole.gin", "dqn_redo.gin", "offline_cql.gin", "ppo.gin")
+QUICK += ("pqn_cartpole.gin", "quick.gin", "rainbow.gin")
+CASES = [(preset, "small") for preset in QUICK]
+CASES += [
+    pytest.param(preset, size, marks=pytest.mark.slow)
+    for preset in PRESETS
+    for size in ("small", "shipped")
+    if (preset, size) not in CASES
+]
 
 
 def small(preset):
@@ -32,8 +42,7 @@ def small(preset):
     return bindings
 
 
-@pytest.mark.parametrize("size", ["small", pytest.param("shipped", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(("preset", "size"), CASES)
 def test_debug_exact_resume_evaluation_and_analysis(preset, size, monkeypatch, capsys):
     bindings = small(preset) if size == "small" else []
 

@@ -61,9 +61,9 @@ def new_run(tmp_path_factory):
 @pytest.mark.parametrize(
     ("loss", "moment"),
     [
-        ("deleted", "playing"),
-        ("moved", "saving"),
-        pytest.param("deleted", "saving", marks=pytest.mark.slow),
+        ("deleted", "saving"),
+        pytest.param("deleted", "playing", marks=pytest.mark.slow),
+        pytest.param("moved", "saving", marks=pytest.mark.slow),
         pytest.param("moved", "playing", marks=pytest.mark.slow),
     ],
 )
@@ -116,7 +116,7 @@ def interruption():
 @pytest.mark.parametrize(
     ("loss", "stride"),
     [
-        *((loss, 5) for loss in LOSSES),
+        *((loss, 9) for loss in LOSSES),
         *(pytest.param(loss, 1, marks=pytest.mark.slow) for loss in LOSSES),
     ],
 )

@@ -11,6 +11,7 @@ import pytest
 import safetensors
 
 from replay.disk import storage
+from runner import train
 from tests.helpers import assert_same_outcome, finish, metrics, start, training_flags, wait_until
 
 
@@ -44,16 +45,20 @@ def wait_for_step(run, step, process):
     assert wait_until(has_passed, process), finish(process)
 
 
-def check(preset, bindings, kills, seed):
-    def launch(run, save_every_seconds):
-        return start(
-            "train",
-            training_flags(
-                preset, run, [*bindings, f"Runner.save_every_seconds = {save_every_seconds}"]
-            ),
-        )
+def check(preset, bindings, kills, seed, finish_here=False):
+    """With `finish_here`, only the runs that are to be stopped get a process of their own."""
 
-    assert finish(launch("unbroken", 600))[0] == 0
+    def flags(run, save_every_seconds):
+        saving = f"Runner.save_every_seconds = {save_every_seconds}"
+        return training_flags(preset, run, [*bindings, saving])
+
+    def launch(run, save_every_seconds):
+        return start("train", flags(run, save_every_seconds))
+
+    def complete(run):
+        return train.main(flags(run, 600)) if finish_here else finish(launch(run, 600))[0]
+
+    assert complete("unbroken") == 0
     last = metrics("unbroken")[-1]
     seconds = last["elapsed_seconds"] / 60
     rng, cut_saves = np.random.default_rng(seed), 0
@@ -67,7 +72,7 @@ def check(preset, bindings, kills, seed):
         status, errors = finish(process)
         assert (status, "Warning" in errors) == (-signal.SIGKILL, False), errors
         cut_saves += is_saving("killed")
-    assert finish(launch("killed", 600))[0] == 0
+    assert complete("killed") == 0
     assert_same_outcome("killed", "unbroken")
     assert not is_saving("killed")
 
@@ -81,7 +86,7 @@ def check(preset, bindings, kills, seed):
     assert any(
         games["lengths"].any() for p in ("training", "evaluation") if (games := state[p]["games"])
     )
-    assert finish(launch("stopped", 600))[0] == 0
+    assert complete("stopped") == 0
     assert_same_outcome("stopped", "unbroken")
     return cut_saves
 
@@ -106,7 +111,13 @@ def settings(agent, game, num_envs, training_steps):
 
 def test_short():
     small = ["import tests.parts", "RainbowAgent.network = @SmallNetwork"]
-    check("rainbow.gin", settings("RainbowAgent", "Qbert", 2, 800) + small, kills=3, seed=0)
+    check(
+        "rainbow.gin",
+        settings("RainbowAgent", "Qbert", 2, 800) + small,
+        kills=3,
+        seed=0,
+        finish_here=True,
+    )
 
 
 @pytest.mark.slow

@@ -34,9 +34,14 @@ def reference(tmp_path_factory):
     return train_cartpole(tmp_path_factory.mktemp("reference") / "run")
 
 
+@pytest.fixture(scope="module")
+def trained_once(tmp_path_factory):
+    return train_cartpole(tmp_path_factory.mktemp("two") / "run", "Runner.num_iterations = 2")
+
+
 @pytest.fixture
-def two_iterations():
-    return train_cartpole("run", "Runner.num_iterations = 2")
+def two_iterations(trained_once):
+    return shutil.copytree(trained_once, Path("run"))
 
 
 def stop_after(runner, steps, number=signal.SIGTERM):
