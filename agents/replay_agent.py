@@ -8,13 +8,13 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from agents.algorithms.losses import at_actions
 from agents.base_agent import BaseAgent
 from agents.config.settings import Count, NonNegative, PositiveCount
 from agents.learning.core import Core
 from agents.learning.device_driver import DeviceDriver
 from agents.learning.driver import Driver, Parts
 from agents.learning.host_driver import HostDriver
+from agents.learning.losses import at_actions
 from agents.learning.schedule import Schedule
 from agents.protocols import BoundNetwork, Transitions
 from agents.sources import replay_source

@@ -11,10 +11,10 @@ from types import ModuleType
 
 _FOLDERS = {
     "agents.acting": "exploration",
-    "agents.algorithms": "dqn iqn losses ppo pqn quantile rainbow rem",
+    "agents.algorithms": "dqn iqn ppo pqn quantile rainbow rem",
     "agents.backend": "allocator xla",
     "agents.config": "settings",
-    "agents.learning": "interventions learner optimizers",
+    "agents.learning": "interventions learner losses optimizers",
     "agents.networks": "cpu_gradients impala layers",
     "agents.sources": "replay_source",
     "replay.core": "priorities",

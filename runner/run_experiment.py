@@ -11,10 +11,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from agents import intervener
 from agents.base_agent import BaseAgent
 from agents.config import gin_state
 from agents.config.settings import configurable
-from agents.learning import intervener
 from replay.disk.storage import PathLike, Tree
 from replay.errors import SettingError
 from runner.analysis import diagnostics

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from agents.algorithms.losses import at_actions
 from agents.base_agent import FROM_ENVIRONMENT
 from agents.config.settings import configurable
+from agents.learning.losses import at_actions
 from agents.protocols import BoundNetwork, LossOutput, Transitions
 from agents.replay_agent import ReplayAgent
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from agents.acting.exploration import identity_epsilon
-from agents.algorithms.losses import at_actions
 from agents.base_agent import FROM_ENVIRONMENT
 from agents.config.settings import Fraction, NonNegative, Positive, configurable
+from agents.learning.losses import at_actions
 from agents.networks import layers
 from agents.networks.base import SET_BY_AGENT
 from agents.networks.cpu_gradients import Padding

@@ -7,9 +7,9 @@ import jax
 import optax
 from flax import linen as nn
 
-from agents.algorithms.losses import at_actions
 from agents.base_agent import FROM_ENVIRONMENT
 from agents.config.settings import Fraction, PositiveCount, configurable
+from agents.learning.losses import at_actions
 from agents.networks import layers
 from agents.networks.base import SET_BY_AGENT
 from agents.networks.cpu_gradients import Padding

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from agents.algorithms.losses import at_actions, quantile_huber_loss
 from agents.base_agent import FROM_ENVIRONMENT
 from agents.config.settings import Positive, PositiveCount, configurable
+from agents.learning.losses import at_actions, quantile_huber_loss
 from agents.networks.nature import RainbowNetwork
 from agents.protocols import BoundNetwork, LossOutput, Transitions
 from agents.replay_agent import ReplayAgent

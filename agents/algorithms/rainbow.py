@@ -10,9 +10,9 @@ import numpy as np
 import optax
 from flax import linen as nn
 
-from agents.algorithms.losses import at_actions, project_distribution
 from agents.base_agent import FROM_ENVIRONMENT
 from agents.config.settings import Number, PositiveCount, Range, configurable
+from agents.learning.losses import at_actions, project_distribution
 from agents.networks.nature import RainbowNetwork
 from agents.protocols import BoundNetwork, LossOutput, Transitions
 from agents.replay_agent import ReplayAgent

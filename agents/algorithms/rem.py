@@ -5,9 +5,9 @@ import dataclasses
 import jax
 import optax
 
-from agents.algorithms.losses import at_actions
 from agents.base_agent import FROM_ENVIRONMENT
 from agents.config.settings import PositiveCount, configurable
+from agents.learning.losses import at_actions
 from agents.protocols import BoundNetwork, LossOutput, NetworkOutput, Transitions
 from agents.replay_agent import ReplayAgent
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from agents import seeds
 from agents.base_agent import BaseAgent
-from agents.learning.intervener import Intervener
+from agents.intervener import Intervener
 from agents.protocols import Intervention
 from replay.disk.storage import Tree
 from runner.config.plan import Plan

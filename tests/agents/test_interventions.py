@@ -8,7 +8,7 @@ import pytest
 
 import agents
 from agents import DQNAgent, ReDo, Resets
-from agents.learning.intervener import Intervener
+from agents.intervener import Intervener
 from agents.learning.interventions import dormant_units
 from agents.learning.optimizers import create_optimizer
 from agents.protocols import LearnerState, Occasion

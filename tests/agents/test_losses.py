@@ -7,7 +7,7 @@ import pytest
 
 import agents
 from agents import DQNAgent, NetworkOutput, RainbowAgent
-from agents.algorithms.losses import project_distribution
+from agents.learning.losses import project_distribution
 from agents.networks.vector import MLPNetwork
 from agents.protocols import RolloutBatch, Transitions
 
