@@ -254,7 +254,7 @@ class BaseAgent(abc.ABC):
         discounts = np.where(batch.terminal, 0, discount).astype(np.float32)
         return Transitions(batch.state, batch.action, batch.reward, discounts, batch.next_state)
 
-    def made_up(self, count: int, rng: np.random.Generator) -> Transitions:
+    def dummy_batch(self, count: int, rng: np.random.Generator) -> Transitions:
         """Random transitions, to try a user's code on before there is any replay."""
         states = rng.integers(2, size=(2, count, *self.state_shape)).astype(self.observation_dtype)
         ones = np.ones(count, np.float32)

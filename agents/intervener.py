@@ -68,12 +68,12 @@ class Intervener:
         steps = [step for step in crossed if step >= agent.first_update_step]
         return steps if steps and (agent.updates or agent.replay.count_transitions()) else []
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """Calls each on a copy of the state, so that a mistake shows now and not hours in."""
         agent, rng = self._agent, np.random.default_rng(0)
         for index, intervention in enumerate(self._interventions):
             occasion = self._occasion(index, intervention.period)._replace(
-                memory={}, sample=lambda n: agent.made_up(n, rng)
+                memory={}, sample=lambda n: agent.dummy_batch(n, rng)
             )
             intervention(agent.learner.host_state(), occasion)
             _savable(occasion.memory)

@@ -14,7 +14,7 @@ from absl import flags
 from agents import Agent, seeds
 from replay.disk import folders
 from replay.errors import SettingError
-from runner import cli
+from runner import cli, run_experiment  # noqa: F401, as it defines `Runner` for gin.
 from runner.config import agent_factory, flag_bindings
 from runner.envs.factory import EnvFactory
 from runner.envs.game_names import require_protocol, same_game

@@ -80,7 +80,7 @@ class Runner(Plan):
         if self.agent.loss_fn or self.agent.auxiliary_losses or not is_stock:
             diagnostics.require_new_names(self.agent.check_loss(), "The loss")
         self._interventions = intervener.prepare(self.interventions)
-        intervener.Intervener(self.agent, self._interventions).rehearse()
+        intervener.Intervener(self.agent, self._interventions).dry_run()
         diagnostics.dry_run(self.agent, self.diagnostics, self.diagnostic_states)
         self._experience = self._open_experience()
         if self.wandb_project:

@@ -87,7 +87,9 @@ class DeviceDriver(Driver[DeviceSource]):
             self._see(frames)
             # Steps become far slower there, and the runner sizes chunks by the clock.
             if self.steps < (first_update := self.core.schedule.next_update(0)):
-                order = order._replace(length=min(order.length, self._rounds_until(first_update)))
+                order = order._replace(
+                    length=min(order.length, self._vector_steps_until(first_update))
+                )
             request = self._actor.request(order, self.steps)
             state, result = self.chunk_program(order.env_step, self.state, request)
             self._learner.state, self._actor.state, self._source, self._clock, self._tally = state

@@ -111,7 +111,7 @@ class Driver(abc.ABC, Generic[_S]):
             self._replay.truncate(frames[env], stream=env)
         self._rows_stored = self._replay.add_count
 
-    def _rounds_until(self, step: int) -> int:
+    def _vector_steps_until(self, step: int) -> int:
         """The vector steps that reach agent step `step`, and at least one."""
         return max(-((self.steps - step) // len(self._replay.row_counts)), 1)
 

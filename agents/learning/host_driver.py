@@ -49,7 +49,9 @@ class HostDriver(Driver[HostReplay]):
     def play(self, frames: np.ndarray, order: Order) -> Chunk:
         with self._stopwatch("chunk"):
             self._see(frames)
-            order = order._replace(length=min(order.length, self._rounds_until(self._next_update)))
+            order = order._replace(
+                length=min(order.length, self._vector_steps_until(self._next_update))
+            )
             chunk = self._actor.play(self._learner.state.params, order, self.steps)
         self._store(frames, chunk.actions, chunk.steps)
         self._learn_and_wait()
@@ -79,15 +81,15 @@ class HostDriver(Driver[HostReplay]):
 
     def _update(self) -> None:
         if self.core.source.has_priorities and not self._overlap:
-            self._settle()  # This draw depends on the last update's losses.
+            self._write_priorities()  # This draw depends on the last update's losses.
         staged, indices = self.core.source.stage(self._next_update)
         with self._stopwatch("learning"):
             state = self.update_program(self._learner.state, self._tally, staged)
         self._learner.state, self._tally = state.learner, state.tally
-        self._settle()
+        self._write_priorities()
         self._in_flight = indices, state.source
 
-    def _settle(self) -> None:
+    def _write_priorities(self) -> None:
         if self._in_flight is None:
             return
         (indices, losses), self._in_flight = self._in_flight, None
@@ -101,11 +103,11 @@ class HostDriver(Driver[HostReplay]):
         return self._next_update, self._next_copy
 
     def take_metrics(self) -> dict[str, float]:
-        self._settle()
+        self._write_priorities()
         return super().take_metrics()
 
     def saved_state(self) -> Tree:
-        # The losses in flight are saved, not settled: a save must not change the run.
+        # The losses in flight are saved, and not made priorities yet: a save must not change the run.
         in_flight = None
         if self._in_flight is not None:
             in_flight = {"indices": self._in_flight[0], "losses": np.array(self._in_flight[1])}

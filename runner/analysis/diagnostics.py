@@ -44,7 +44,7 @@ def measure(
 def dry_run(agent: BaseAgent, diagnostics: Sequence[Diagnostic], count: int) -> None:
     """Calls the user's own on synthetic transitions, so that a mistake shows before training."""
     if own := [each for each in diagnostics if each is not feature_diagnostics]:
-        _measure(agent, own, agent.made_up(count, np.random.default_rng(0)), {})
+        _measure(agent, own, agent.dummy_batch(count, np.random.default_rng(0)), {})
 
 
 def _measure(

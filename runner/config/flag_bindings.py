@@ -8,8 +8,8 @@ import gin
 from agents.config import gin_state
 from runner.config import agent_factory
 from runner.config.agent_names import agent_class
+from runner.config.plan import Plan
 from runner.envs import atari_lib, game_names, gym_lib
-from runner.run_experiment import Runner
 
 _DEBUG_LIMITS = {
     "Runner.num_envs": 8,
@@ -23,8 +23,8 @@ _DEBUG_LIMITS = {
 
 def runner_setting(name: str) -> Any:
     """The value that `Runner` would get."""
-    bound = gin.get_bindings(Runner, resolve_references=False)  # Or each @name() would be called.
-    return copy.deepcopy(bound[name]) if name in bound else getattr(Runner, name)  # This resolves.
+    bound = gin.get_bindings("Runner", resolve_references=False)  # Or each @name() is called.
+    return copy.deepcopy(bound[name]) if name in bound else getattr(Plan, name)  # This resolves.
 
 
 def bind_game(game: str) -> None:

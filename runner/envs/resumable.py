@@ -121,25 +121,25 @@ def _replay(
     env: VectorEnv, histories: list[History], on_progress: Callable[[float], None]
 ) -> Sequence[Any]:
     """The environments can only step together, so each idles until its history has to begin."""
-    rounds = max(len(history.actions) for history in histories)
-    starts = [rounds - len(history.actions) for history in histories]
-    actions = np.zeros((rounds, len(histories)), np.int64)
-    restarts = np.zeros((rounds + 1, len(histories)), bool)
+    length = max(len(history.actions) for history in histories)
+    starts = [length - len(history.actions) for history in histories]
+    actions = np.zeros((length, len(histories)), np.int64)
+    restarts = np.zeros((length + 1, len(histories)), bool)
     for index, (history, start) in enumerate(zip(histories, starts, strict=True)):
         actions[start:, index] = history.actions
         restarts[start + np.array([0, *history.restarts]), index] = True
 
     restarts[0] = True
-    for now in range(rounds + 1):
+    for now in range(length + 1):
         if restarts[now].any():
             seeds = [
                 h.seed if now == start else None for h, start in zip(histories, starts, strict=True)
             ]
             observations = env.reset(~restarts[now], seeds=seeds)
-        if now < rounds:
+        if now < length:
             observations, rewards, dones, infos = env.step(actions[now])
             restarts[now + 1] |= np.logical_or(*episode_ends(dones, infos))
             for history, start, reward in zip(histories, starts, rewards, strict=True):
                 history.total_reward += float(reward) if now >= start else 0.0
-            on_progress(now / rounds)
+            on_progress(now / length)
     return observations

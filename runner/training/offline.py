@@ -139,7 +139,7 @@ class OfflinePhase(Phase):
         self._resumed = None
         return super().play(budget, seed)
 
-    def _rounds(self, rule: Rule, seed: np.random.SeedSequence) -> Iterator[None]:
+    def _steps(self, rule: Rule, seed: np.random.SeedSequence) -> Iterator[None]:
         agent = self._data.agent
         while not rule.finished:
             steps = min(agent.update_period, rule.budget - rule.steps)

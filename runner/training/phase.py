@@ -30,20 +30,20 @@ class Phase(abc.ABC):
         self._stopwatch = stopwatch
 
     def play(self, budget: int, seed: np.random.SeedSequence) -> Iterator[None]:
-        """Starts this iteration's turn, or goes on with it. Yields after every round."""
+        """Starts this iteration's turn, or goes on with it. Yields after every step or chunk."""
         if self.rule is None:
             self.rule, self.seconds = self._rule_type(budget), 0.0
         if self.rule.finished:
             return
-        rounds = self._rounds(self.rule, seed)
+        steps = self._steps(self.rule, seed)
         started = time.perf_counter()
-        for _ in rounds:
+        for _ in steps:
             self.seconds += time.perf_counter() - started
             yield
             started = time.perf_counter()  # Time spent on saves is left out.
 
     @abc.abstractmethod
-    def _rounds(self, rule: Rule, seed: np.random.SeedSequence) -> Iterator[None]: ...
+    def _steps(self, rule: Rule, seed: np.random.SeedSequence) -> Iterator[None]: ...
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -103,7 +103,7 @@ class PlayedPhase(Phase):
         if self._opened:
             self._opened[0].close()
 
-    def _rounds(self, rule: Rule, seed: np.random.SeedSequence) -> Iterator[None]:
+    def _steps(self, rule: Rule, seed: np.random.SeedSequence) -> Iterator[None]:
         """Training is seeded once, and evaluation at the start of each turn."""
         env, loop = self._open()
         if not env.histories or (rule.evaluates and not rule.steps):
