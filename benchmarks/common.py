@@ -10,14 +10,16 @@ from typing import NamedTuple
 
 import gin
 import numpy as np
+from ale_py.vector_env import AtariVectorEnv
 
 from agents import ReplayAgent
+from replay.core.machine import usable_cores
 from runner.config.agent_names import agent_class
 from runner.envs.atari_lib import create_atari_environment
 from runner.envs.factory import EnvFactory
-from runner.run_experiment import create_agent, load_gin_configs
-from runner.training.loop import Loop
-from runner.training.stop_rules import ExactTrainingSteps, Rule
+from runner.run_experiment import create_runner, load_gin_configs, prepare_process
+from runner.training.phase import PlayedPhase
+from runner.training.stop_rules import ExactTrainingSteps
 
 Row = tuple[str, str]  # What was measured, and the figure.
 
@@ -30,35 +32,67 @@ def show(rows: Iterable[Row]) -> None:
 
 
 class Training:
-    """A preset's agent in the runner's loop, at its final epsilon, after a short warm-up."""
+    """A preset's training phase, at its final epsilon, after a short warm-up."""
 
     def __init__(self, preset: str, *bindings: str, learns: bool = True) -> None:
+        prepare_process()
         load_gin_configs(preset, bindings)
         agent_type = agent_class(gin.query_parameter("create_agent.agent_name"))
         self.num_envs = gin.get_bindings("Runner").get("num_envs", 1)
-        for name, value in {
-            "min_replay_history": 40 * self.num_envs,
-            "epsilon_decay_period": 1,
-        }.items():
-            if learns and issubclass(agent_type, ReplayAgent):
-                gin.bind_parameter(f"{agent_type.__name__}.{name}", value)
-        envs = EnvFactory(create_atari_environment)
-        self.agent = create_agent(envs, num_envs=self.num_envs)
-        self._loop = Loop(envs.vector(self.num_envs), self.agent, None, self.agent.stopwatch)
+        if learns and issubclass(agent_type, ReplayAgent):
+            gin.bind_parameter(f"{agent_type.__name__}.min_replay_history", 40 * self.num_envs)
+            gin.bind_parameter(f"{agent_type.__name__}.epsilon_decay_period", 1)
+        runner = create_runner("never_written")
+        self.agent = runner.agent
+        if runner.replay_location == "device":
+            self.agent.replay_location = "device"
+        envs = EnvFactory(runner.create_environment_fn)
+        self._phase = PlayedPhase(
+            "train", envs, self.num_envs, self.agent, runner, ExactTrainingSteps
+        )
 
-    def play(self, steps: int, rule_type: type[Rule] = ExactTrainingSteps) -> float:
+    def play(self, steps: int) -> float:
         """Returns steps/s."""
-        rule, started = rule_type(steps), time.perf_counter()
-        for _ in self._loop.run(rule):
-            if rule.steps >= steps:
-                break
+        self._phase.rule, started = ExactTrainingSteps(steps), time.perf_counter()
+        for _ in self._phase.play(steps, np.random.SeedSequence(0)):
+            pass
         self.agent.learner.wait()
-        return rule.steps / (time.perf_counter() - started)
+        return self._phase.rule.steps / (time.perf_counter() - started)
 
     def compile(self) -> None:
         while not self.agent.updates:
             self.play(self.num_envs)
         self.play(2 * self.num_envs)
+
+
+class BareEmulators:
+    """ale-py's vector environment on Pong, with our protocol and random actions."""
+
+    def __init__(self, num_envs: int, frame_size: int = 84) -> None:
+        self._env = AtariVectorEnv(
+            "pong",
+            num_envs,
+            num_threads=min(num_envs, usable_cores()),
+            repeat_action_probability=0.25,
+            stack_num=1,
+            img_height=frame_size,
+            img_width=frame_size,
+        )
+        self._env.reset(seed=0)
+
+    def play(self, steps: int) -> float:
+        """Returns steps/s."""
+        num_envs = self._env.num_envs
+        actions = np.random.default_rng(0).integers(6, size=(steps // num_envs, num_envs))
+        started = time.perf_counter()
+        for row in actions:
+            self._env.step(row)
+        return actions.size / (time.perf_counter() - started)
+
+
+def beside_bare(ours: Training, bare: BareEmulators, steps: int, turns: int = 5) -> str:
+    own, theirs = np.transpose([(ours.play(steps), bare.play(steps)) for _ in range(turns)])
+    return f"{spread(own, 0)} steps/s: {spread(own / theirs)} of the bare emulators"
 
 
 class Play(NamedTuple):
@@ -97,7 +131,10 @@ class Child(NamedTuple):
 
 
 def in_new_process(
-    *arguments: object, python: str = sys.executable, env: dict[str, str] | None = None
+    *arguments: object,
+    python: str = sys.executable,
+    env: dict[str, str] | None = None,
+    cwd: str | None = None,
 ) -> Child:
     """Runs Python with these arguments, for a peak of memory that is that work's alone."""
     # A forked child would inherit this process's peak, so a small Python starts it.
@@ -106,7 +143,9 @@ def in_new_process(
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     command = [sys.executable, "-c", launcher, python, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd
+    )
     if done.returncode:
         raise RuntimeError(done.stderr)
     *lines, kilobytes = done.stdout.splitlines()

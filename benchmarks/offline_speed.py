@@ -4,18 +4,21 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from agents import DQNAgent
-from agents.sources import replay_source
+from agents.backend import xla
 from benchmarks.common import Row, in_new_process, seconds, show, spread
 from benchmarks.shard_loading import write_shards
 from replay.fixed_replay_buffer import FixedReplayBuffer
+from runner.run_experiment import prepare_process
 
 UPDATES = 100
 
 
 def rows() -> Iterator[Row]:
+    prepare_process()
     with tempfile.TemporaryDirectory() as folder:
         write_shards(Path(folder), 5)
         bindings = ["num_iterations = 1", "training_steps = 200", "evaluation_steps = 0"]
@@ -26,7 +29,8 @@ def rows() -> Iterator[Row]:
 
         agent = DQNAgent(num_actions=9, loss_type="huber")
         agent.dataset = FixedReplayBuffer(folder, None, (84, 84), 4, 10**6, 32, num_buffers=5)
-    batch, weights, _ = replay_source.sample(agent.dataset, agent.gamma, 0)
+    batch, weights = jax.device_put((agent.sample(32, np.random.default_rng(0)), np.ones(32)))
+    update = xla.jit(agent.learner.algorithm.gradient_step, donate_argnums=0)
 
     def offline() -> None:
         for _ in range(UPDATES):
@@ -35,10 +39,10 @@ def rows() -> Iterator[Row]:
 
     def bare() -> None:
         for _ in range(UPDATES):
-            agent.learner.update(batch, weights)
+            agent.learner.state, _ = update(agent.learner.state, batch, weights)
         agent.learner.wait()
 
-    agent.learn_offline(agent.update_period)
+    offline(), bare()  # Compiles.
     own, limit = np.transpose(
         [[UPDATES / seconds(way) for way in (offline, bare)] for _ in range(3)]
     )

@@ -1,9 +1,12 @@
-"""Each preset's training steps/s on Pong, past its warm-up. Arguments name some of them."""
+"""Each preset's training steps/s on Pong, past its warm-up."""
 
-import sys
+import argparse
+import re
 from collections.abc import Iterator
 
-from benchmarks.common import Row, Training, show
+import numpy as np
+
+from benchmarks.common import Row, Training, in_new_process, show, spread
 
 # Whole cycles of acting and updating, for about five seconds on two cores.
 STEPS = {
@@ -17,8 +20,27 @@ def rows(presets: list[str]) -> Iterator[Row]:
     for preset in presets:
         training = Training(f"{preset}.gin")
         training.compile()
-        yield f"{preset}.gin", f"{training.play(STEPS[preset]):.0f} steps/s"
+        yield f"{preset}.gin", f"{training.play(STEPS[preset]):.2f} steps/s"
+
+
+def rows_beside(presets: list[str], checkout: str) -> Iterator[Row]:
+    def measure(preset: str, folder: str) -> tuple[float, float]:
+        child = in_new_process("-m", "benchmarks.presets", preset, cwd=folder)
+        return float(re.findall(r"([\d.]+) steps/s", child.output)[0]), child.peak_bytes / 1e6
+
+    for preset in presets:
+        turns = [[measure(preset, folder) for folder in (".", checkout)] for _ in range(3)]
+        (speed, other_speed), (peak, other_peak) = np.transpose(turns)
+        yield (
+            f"{preset}.gin",
+            f"{np.median(speed):.1f} steps/s, ratio {spread(speed / other_speed)}; "
+            f"peak {np.median(peak):,.0f} MB, ratio {spread(peak / other_peak)}",
+        )
 
 
 if __name__ == "__main__":
-    show(rows(sys.argv[1:] or list(STEPS)))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("presets", nargs="*", default=list(STEPS))
+    parser.add_argument("--beside", help="a checkout of another release, to alternate with")
+    flags = parser.parse_args()
+    show(rows_beside(flags.presets, flags.beside) if flags.beside else rows(flags.presets))

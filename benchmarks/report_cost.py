@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import Row, in_new_process, seconds, show
-from benchmarks.made_up_runs import learning_curve, write_run
+from benchmarks.synthetic_runs import learning_curve, write_run
 from runner.envs.games import RANDOM_AND_HUMAN
 
 
