@@ -5,6 +5,7 @@ import signal
 
 import gin
 import gymnasium
+import jax
 import numpy as np
 from flax import linen as nn
 
@@ -81,3 +82,14 @@ def broken_environment():
 @gin.configurable
 def doubled_cartpole():
     return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda r: 2 * r)
+
+
+@gin.configurable
+class Spoiler:
+    """An intervention that makes the weights NaN."""
+
+    def __init__(self, period):
+        self.period = period
+
+    def __call__(self, state, occasion):
+        return state._replace(params=jax.tree.map(lambda w: w * np.nan, state.params))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from agents.acting.actor import Order
@@ -28,7 +29,9 @@ class HostDriver(Driver[HostReplay]):
 
         def update(learner: LearnerState, tally: Tally, staged: Staged) -> AgentState:
             actor: Any = None
-            return core.update(AgentState(learner, actor, staged, Clock(0, 0, 0), tally))
+            state = core.update(AgentState(learner, actor, staged, Clock(0, 0, 0), tally))
+            # The host reads only these losses, which leave out any term of the whole batch.
+            return state._replace(source=jnp.where(state.tally.diverged_at, jnp.nan, state.source))
 
         self.update_program = parts.compiler.jit(update, donate_argnums=(0, 1))
 
@@ -107,7 +110,7 @@ class HostDriver(Driver[HostReplay]):
         return super().take_metrics()
 
     def saved_state(self) -> Tree:
-        # The losses in flight are saved, and not made priorities yet: a save must not change the run.
+        # The losses in flight are saved as they are: a save must not change the run.
         in_flight = None
         if self._in_flight is not None:
             in_flight = {"indices": self._in_flight[0], "losses": np.array(self._in_flight[1])}

@@ -33,7 +33,7 @@ STANDARD_PROTOCOL = {
     "max_steps_per_episode": 27_000,
 }
 _NOT_SETTINGS = (
-    *CHANGEABLE,
+    *(name for name in CHANGEABLE if not name.startswith("create_optimizer.")),
     "Runner.seed",
     ".game_name",
     ".environment_name",

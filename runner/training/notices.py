@@ -9,16 +9,14 @@ from runner.envs.factory import EnvFactory
 from runner.output import console
 from runner.training.loop import Loop
 
-_CARTPOLE_STEPS = 200  # The task as Dopamine has it.
-
 
 class Notices:
     """Clipped rewards and a cap on episodes are part of the Atari protocol, and of no other."""
 
     def __init__(self, envs: EnvFactory, agent: BaseAgent, cap: int) -> None:
         self._name, self._agent, self._cap = envs.name, agent, cap
-        is_cartpole = envs.name.startswith("CartPole") and cap == _CARTPOLE_STEPS
-        self._watches_cap = not (envs.is_atari or is_cartpole)
+        # On CartPole the presets' cap is the task, as Dopamine has it.
+        self._watches_cap = not (envs.is_atari or envs.name.startswith("CartPole"))
         self._watches_rewards = not envs.is_atari
 
     def watch(self, loop: Loop) -> None:

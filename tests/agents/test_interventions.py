@@ -36,7 +36,7 @@ def intervene(agent, intervention):
     """Returns the states that it sampled, and the learner's state before and after."""
     sampled, sample = [], agent.sample
     agent.sample = lambda *arguments: sampled.append(sample(*arguments)) or sampled[-1]
-    before, intervener = agent.learner.host_state(), Intervener(agent, [intervention])
+    before, intervener = agent.learner.host_state(), Intervener(agent, [intervention], step=29)
     intervener.catch_up()
     return sampled[0].states, before, agent.learner.host_state(), intervener.metrics()
 

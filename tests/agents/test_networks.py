@@ -163,9 +163,8 @@ def test_annealing_clipping_and_weight_decay():
 def test_a_gpu_is_asked_for_deterministic_kernels_by_a_name_that_xla_knows(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert xla.jit(jnp.sum)(jnp.ones(3)) == 3
-    monkeypatch.setattr(xla, "gpu_options", lambda: {"xla_gpu_no_such_option": True})
-    with pytest.raises(jax.errors.JaxRuntimeError, match="xla_gpu_no_such_option"):
-        xla.jit(jnp.sum)(jnp.ones(3))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="xla_gpu_deterministic_ops"):
+        xla.Compiler(deterministic="neither", tf32=True).jit(jnp.sum)(jnp.ones(3))
 
 
 @pytest.mark.parametrize("name", ["adam", "radam"])

@@ -29,6 +29,12 @@ class NaiveReplay:
     def step(self, rng, buffer, *, end_chance=0.2):
         """Adds one random step to the model and to `buffer`."""
         stream = int(rng.integers(len(self.streams)))
+        frame, *record, final = self.extend(rng, stream, end_chance)
+        final = np.full(2, final) if final else None
+        buffer.add(np.full(2, frame), *record, final_observation=final, stream=stream)
+
+    def extend(self, rng, stream, end_chance):
+        """A random step: its frame, action, reward and terminal flag, and its final frame or 0."""
         episodes = self.streams[stream]
         if not episodes or episodes[-1].ending:
             episodes.append(Episode(self.rows(stream) + self.stack_size - 1))
@@ -36,14 +42,13 @@ class NaiveReplay:
         episode.frames.append(self._new_frame())
         episode.actions.append(int(rng.integers(5)))
         episode.rewards.append(float(rng.integers(-3, 4)))
-        record = (np.full(2, episode.frames[-1]), episode.actions[-1], episode.rewards[-1])
-        final = None
+        record = (episode.frames[-1], episode.actions[-1], episode.rewards[-1])
+        final = 0
         if rng.random() < end_chance:
             episode.ending = str(rng.choice(["terminal", "truncated"]))
         if episode.ending == "truncated":
-            episode.frames.append(self._new_frame())
-            final = np.full(2, episode.frames[-1])
-        buffer.add(*record, episode.ending == "terminal", final_observation=final, stream=stream)
+            episode.frames.append(final := self._new_frame())
+        return *record, episode.ending == "terminal", final
 
     def transitions(self, ring_size=10**9):
         """Slot -> (state, action, return, next state or None if terminal)."""

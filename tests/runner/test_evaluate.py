@@ -182,7 +182,7 @@ def test_what_makes_a_score_unlike_the_runs_own_is_said(weights_only, capsys):
         return json.loads(printed.out), printed.err
 
     config = shutil.copytree(weights_only, Path("run")) / "config.gin"
-    result, errors = warnings()
+    result, errors = warnings("--iteration=init")  # These weights soon drop the pole.
     assert (result["truncated"], errors) == (0, "")
     assert "was trained on CartPole-v1, and plays CartPole-v0" in warnings("--game=CartPole-v0")[1]
 

@@ -285,7 +285,7 @@ def test_a_head_of_the_same_shape_and_another_meaning_starts_afresh(capsys):
 
 def test_training_past_the_end_of_annealing_is_named(capsys):
     train_cartpole("run", "create_optimizer.anneal_end = 10")
-    assert "The learning rate has been 0 since update 10" in capsys.readouterr().err
+    assert "The learning rate is 0 from update 10" in capsys.readouterr().err
 
 
 def test_diagnostics_change_nothing_else():

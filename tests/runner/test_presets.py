@@ -13,6 +13,7 @@ from tests.helpers import ROOT, assert_same_outcome, metrics, stop_at, training_
 from tests.runner.analysis.helpers import analyse
 
 PRESETS = sorted(path.name for path in (ROOT / "configs").glob("*.gin"))
+PARTS = {"emulator", "acting", "replay", "learning", "chunk"}
 # These differ in their loss, network, batch source and environment.
 QUICK = ("btr.gin", "dqn_cartpole.gin", "dqn_redo.gin", "offline_cql.gin", "ppo.gin")
 QUICK += ("pqn_cartpole.gin", "quick.gin", "rainbow.gin")
@@ -31,7 +32,7 @@ def small(preset):
     agent = AGENTS[gin.query_parameter("create_agent.agent_name")]
     network = gin.get_bindings(agent).get("network", agent.network).__name__
     bindings = [f"{network}.hidden_units = 8", "ReplayBuffer.batch_size = 4"]
-    bindings += ["ReplayBuffer.replay_capacity = 1000", "Runner.num_eval_envs = 1"]
+    bindings += ["ReplayBuffer.replay_capacity = 1300", "Runner.num_eval_envs = 1"]
     bindings += [f"Runner.num_envs = {min(gin.get_bindings('Runner').get('num_envs', 1), 2)}"]
     if network == "ImpalaNetwork":
         bindings += ["ImpalaNetwork.width = 1", "ImpalaNetwork.pooled_size = 1"]
@@ -62,8 +63,14 @@ def test_debug_exact_resume_evaluation_and_analysis(preset, size, monkeypatch, c
     last = metrics("unbroken")[-1]
     assert last["updates"] > 0
     assert np.isfinite(last["loss"])
-    parts = [last[f"{part}_seconds"] for part in ("emulator", "acting", "replay", "learning")]
-    assert [part > 0 for part in parts] == [not is_offline, not is_offline, True, True]
+    timed = {part for part in PARTS if last[f"{part}_seconds"] > 0}
+    if is_offline:
+        assert timed == {"replay", "learning"}
+    elif "chunk" in timed:  # A reset counts as the emulator's, and a rollout learns in its chunks.
+        assert {"replay"} <= timed <= PARTS - {"acting"}
+        assert "learning" in timed or preset in ("ppo.gin", "pqn.gin")
+    else:
+        assert timed == PARTS - {"chunk"}
 
     with stop_at(300):
         run("stopped")

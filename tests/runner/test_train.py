@@ -137,7 +137,8 @@ def test_weights_can_be_thinned():
 
 def test_divergence_is_reported_and_the_log_stays_json(capsys):
     blow_up = ["create_optimizer.name = 'sgd'", "create_optimizer.learning_rate = 1e30"]
-    assert "NaN" not in (train_cartpole("run", *blow_up) / "metrics.jsonl").read_text()
+    assert train.main(cartpole_flags("run", *blow_up)) == 1
+    assert "NaN" not in Path("run/metrics.jsonl").read_text()
     assert "diverged" in capsys.readouterr().err
     assert train.main(cartpole_flags("prioritized", *blow_up, agent="rainbow")) == 1
     assert "diverged" in capsys.readouterr().err

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.made_up_runs import write_run
+from benchmarks.synthetic_runs import write_run
 from replay.errors import UserError
 from runner.reporting import load_report
 from tests.runner.reporting.test_report import TRAINING

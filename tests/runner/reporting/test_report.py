@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.made_up_runs import write_run
+from benchmarks.synthetic_runs import write_run
 from runner import report
 from runner.reporting import load_report
 from runner.sweeps import manifest

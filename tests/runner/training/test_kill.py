@@ -113,7 +113,7 @@ def test_short():
     small = ["import tests.parts", "RainbowAgent.network = @SmallNetwork"]
     check(
         "rainbow.gin",
-        settings("RainbowAgent", "Qbert", 2, 800) + small,
+        [*settings("RainbowAgent", "Qbert", 2, 800), *small, "Runner.replay_location = 'device'"],
         kills=3,
         seed=0,
         finish_here=True,
@@ -123,12 +123,13 @@ def test_short():
 @pytest.mark.slow
 @pytest.mark.parametrize("num_envs", [1, 8])
 @pytest.mark.parametrize("game", ["Qbert", "Breakout"])
-def test_twenty_kills(game, num_envs, monkeypatch):
-    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")  # Each process compiles, as a user's does.
+@pytest.mark.parametrize("location", ["device", "host"])
+def test_twenty_kills(location, game, num_envs):
     preset, agent = (
         ("rainbow.gin", "RainbowAgent")
         if (game == "Qbert") == (num_envs == 8)
         else ("dqn.gin", "DQNAgent")
     )
     bindings = [*settings(agent, game, num_envs, 1200), f"{agent}.update_period = 8"]
+    bindings.append(f"Runner.replay_location = '{location}'")
     assert check(preset, bindings, kills=20, seed=num_envs) >= 3

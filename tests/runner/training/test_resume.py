@@ -62,9 +62,13 @@ def stop_after(runner, steps, number=signal.SIGTERM):
     return None
 
 
-@pytest.mark.parametrize(("agent", "num_envs"), [("dqn", 1), ("rainbow", 1), ("rainbow", 3)])
-def test_a_run_stopped_again_and_again_equals_an_unbroken_one(agent, num_envs):
+@pytest.mark.parametrize(
+    ("agent", "num_envs", "location"),
+    [("dqn", 1, "host"), ("rainbow", 1, "host"), ("rainbow", 3, "host"), ("rainbow", 3, "device")],
+)
+def test_a_run_stopped_again_and_again_equals_an_unbroken_one(agent, num_envs, location):
     wrapping = ["ReplayBuffer.replay_capacity = 90", "Runner.max_steps_per_episode = 12"]
+    wrapping.append(f"Runner.replay_location = '{location}'")
     unbroken = train_cartpole(
         "unbroken", *SIGNALLING, *wrapping, f"Runner.num_envs = {num_envs}", agent=agent
     )

@@ -28,3 +28,24 @@ def test_an_agents_scratch_memory_is_not_faulted_in_again():
     build = "from runner.process import prepare_process; prepare_process()"
     faults = subprocess.check_output([sys.executable, "-c", build + UPDATES])
     assert int(faults) < 100  # Left alone, glibc faults on every page: 73,000 times.
+
+
+COMPILING = """
+import os, jax, runner.run_experiment as api
+assert jax.config.jax_compilation_cache_dir is None  # Importing changes nothing.
+api.prepare_process()
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.jit(lambda x: x + 1)(1.0)
+print(os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE"))
+"""
+
+
+@pytest.mark.parametrize("opted_out", [False, True])
+def test_programs_are_kept_in_the_users_cache_unless_they_opt_out(opted_out, monkeypatch, tmp_path):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("LEVODOPA_KEEP_PROCESS", "1" * opted_out)
+    printed = subprocess.check_output([sys.executable, "-c", COMPILING], text=True)
+    assert printed.strip() == ("None" if opted_out else "false")
+    assert any(tmp_path.glob("levodopa/xla/*")) != opted_out

@@ -1,0 +1,183 @@
+"""What the compiled programs would ask of a GPU, checked without one."""
+
+import collections
+import contextlib
+import re
+
+import gin
+import jax
+import numpy as np
+import pytest
+from flax import linen as nn
+from jax._src import array, dispatch
+from jax._src.interpreters import pxla
+
+from agents import DQNAgent
+from agents.acting.actor import Order
+from agents.backend import xla
+from agents.learning.host_driver import HostDriver
+from agents.networks.impala import max_pool
+from runner.envs.atari_lib import create_atari_environment
+from runner.envs.factory import EnvFactory
+from runner.run_experiment import create_agent, load_gin_configs
+from runner.training.chunking import Chunking
+from runner.training.loop import Loop
+from runner.training.stop_rules import ExactTrainingSteps
+from tests.agents.test_agent import SMALL
+from tests.runner.test_presets import PRESETS, QUICK, small
+
+
+def build(preset, *bindings, location="device"):
+    load_gin_configs(preset, bindings)
+    runner = gin.get_bindings("Runner")
+    envs = EnvFactory(runner.get("create_environment_fn", create_atari_environment))
+    agent = create_agent(envs, num_envs=runner.get("num_envs", 1))
+    agent.replay_location = location
+    return agent, envs.vector(agent.num_envs)
+
+
+def programs(agent, env):
+    """Each program of training by name, with its arguments."""
+    frames = agent._frames(env.reset())
+    driver, actor = agent._driver_for(len(frames)), agent._training_actor
+    actor.see(frames)
+    state, message = driver.state, actor.send(0)
+    found = {"act": (actor.act_program, state.learner.params, state.actor, message, None)}
+    if isinstance(driver, HostDriver):
+        for _ in range(agent.update_horizon + 1):
+            agent.replay.add_steps(frames[None], *np.zeros((3, 1, len(frames))))
+        staged, _ = driver.core.source.stage(0)
+        return found | {"update": (driver.update_program, state.learner, state.tally, staged)}
+    found["observe"] = (driver.observe_program, state._replace(actor=None), state.actor, message)
+    if compiled := env.compiled():
+        request = actor.request(Order(*compiled, 1, np.ones(len(frames))), 0)
+        found["chunk"] = (driver.chunk_program, compiled[0], state, request)
+    return found
+
+
+def for_cuda(program, *arguments):
+    return program.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(
+    "preset", [p if p in QUICK else pytest.param(p, marks=pytest.mark.slow) for p in PRESETS]
+)
+def test_programs_lower_for_cuda_with_no_scatter_in_the_gradient(preset, monkeypatch):
+    bindings = small(preset)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr("runner.envs.compiled_atari.is_available", lambda: True)
+    monkeypatch.setattr(xla.Compiler, "jit", lambda _, f, **options: jax.jit(f, **options))
+    agent, env = build(preset, *bindings)
+    on_device = {name: for_cuda(*call) for name, call in programs(agent, env).items()}
+    assert ("levodopa_atari_step" in on_device.get("chunk", "")) == ("cartpole" not in preset)
+    # The ring's own writes have unique indices, which need no serial kernel.
+    for text in on_device.values():
+        assert "select_and_scatter" not in text
+        assert all("unique_indices = true" in s for s in re.findall(r'stablehlo.scatter".*', text))
+
+    size, state = agent.replay_size.batch_size, agent.learner.state
+    states = np.zeros((size, *agent.state_shape), agent._frame_dtype)
+    batch = agent._example_batch(states, np.zeros(size, np.int32), np.zeros(size, np.float32))
+    gradient = for_cuda(jax.jit(agent.learner.algorithm.gradient_step), state, batch, np.ones(size))
+    assert "dot_general" in gradient
+    assert "scatter" not in gradient
+
+    agent.replay_location = "host"
+    for call in programs(agent, env).values():
+        assert "func.func public @main" in for_cuda(*call)
+
+
+@pytest.mark.parametrize("size", [6, 7])
+def test_pooling_by_slices_equals_flaxs_in_value_and_gradient(size):
+    x = np.random.default_rng(0).normal(size=(2, size, size + 3, 3)).astype(np.float32)
+    ours, theirs = (
+        jax.jit(jax.value_and_grad(lambda x, pool=pool: (pool(x) ** 3).sum()))(x)
+        for pool in (max_pool, lambda x: nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1))))
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["observe", "chunk"])
+def test_a_ring_of_a_million_frames_is_updated_in_place(name):
+    def full_size(leaf):
+        """The ring's columns are the only arrays with 4,096 rows, or their blocks of 64."""
+        shape = {(4096, 84, 84): (2**20, 84, 84), (4096,): (2**20,), (64, 64): (2**14, 64)}
+        shape[(64,)] = (2**14,)
+        return jax.ShapeDtypeStruct(shape.get(leaf.shape, leaf.shape), leaf.dtype)
+
+    tiny = ["RainbowNetwork.convolutions = [(2, 8, 8)]", "RainbowNetwork.hidden_units = 4"]
+    ring = ["ReplayBuffer.replay_capacity = 4096", "ReplayBuffer.batch_size = 4"]
+    program, *arguments = programs(*build("rainbow.gin", *tiny, *ring))[name]
+    place = name == "chunk"
+    state = arguments[place]
+    arguments[place] = state._replace(source=jax.tree.map(full_size, state.source))
+    memory = program.lower(*arguments).compile().memory_analysis()
+    assert memory.alias_size_in_bytes > 2**20 * 84 * 84
+    assert memory.temp_size_in_bytes < 10e6
+
+
+def test_without_tf32_every_product_is_in_full_precision():
+    def precisions(*bindings):
+        gin.parse_config(bindings)
+        agent = DQNAgent(**SMALL)
+        text = for_cuda(agent._forward, agent.learner.state.params, np.zeros((1, 1, 1), np.float32))
+        return {"HIGHEST" in line for line in text.splitlines() if "dot_general" in line}
+
+    assert precisions() == {False}
+    assert precisions("gpu_options.tf32 = False") == {True}
+
+
+@contextlib.contextmanager
+def counting(monkeypatch):
+    """Counts at JAX's own level, so that it finds traffic that our helpers do not make."""
+    counts = collections.Counter()
+
+    def counted(owner, name, label):
+        original = getattr(owner, name)
+
+        def call(*args, **kwargs):
+            counts[label] += 1
+            return original(*args, **kwargs)
+
+        patch.setattr(owner, name, call)
+
+    with monkeypatch.context() as patch, jax.transfer_guard("disallow"):
+        counted(pxla.ExecuteReplicated, "__call__", "dispatches")
+        counted(dispatch, "_batched_device_put_impl", "transfers")
+        for name in ("__bool__", "__int__", "__float__", "__index__", "item", "tolist"):
+            counted(array.ArrayImpl, name, "fetches")
+        for name in ("asarray", "array"):
+            convert = getattr(np, name)
+
+            def fetching(value, *args, convert=convert, **kwargs):
+                counts["fetches"] += isinstance(value, jax.Array)
+                return convert(value, *args, **kwargs)
+
+            patch.setattr(np, name, fetching)
+        yield counts
+
+
+@pytest.mark.parametrize(
+    ("preset", "chunk_steps"),
+    [("rainbow.gin", 0), ("rainbow.gin", 16), ("rainbow_fast.gin", 16), ("ppo.gin", 0)],
+)
+def test_the_steady_loop_makes_one_transfer_one_fetch_and_two_dispatches(
+    preset, chunk_steps, monkeypatch
+):
+    """A chunk makes one of each."""
+    # Without this, a compiled program's later calls never pass through Python.
+    monkeypatch.setattr("jax._src.pjit._get_fastpath_data", lambda *_, **__: None)
+    monkeypatch.setattr("runner.training.chunking._SECONDS", 1e9)
+    early = (
+        "PPOAgent.rollout_length = 8" if "ppo" in preset else "RainbowAgent.min_replay_history = 8"
+    )
+    agent, env = build(preset, *small(preset), early)
+    loop = Loop(env, agent, None, chunking=Chunking(agent, env, chunk_steps))
+    list(loop.run(ExactTrainingSteps(60 * agent.num_envs)))
+    updates = agent.updates
+    with counting(monkeypatch) as counts:
+        turns = len(list(loop.run(ExactTrainingSteps(64 * agent.num_envs))))
+    is_chunked = chunk_steps and agent.plays_chunks
+    assert turns == (4 if is_chunked else 64)
+    assert counts == {"transfers": turns, "fetches": turns, "dispatches": turns * (2 - is_chunked)}
+    assert agent.updates > updates

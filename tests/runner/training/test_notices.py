@@ -1,0 +1,102 @@
+"""What would give a wrong number is stopped, or named with the binding that mends it."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from replay.errors import SettingError
+from runner import train
+from runner.run_experiment import create_runner, load_agent, load_gin_configs
+from tests.helpers import TINY_CARTPOLE, cartpole_flags, metrics, train_cartpole, training_flags
+
+DOUBLED = ["import tests.parts", "Runner.create_environment_fn = @doubled_cartpole"]
+
+
+@pytest.mark.parametrize("agent", ["dqn", "rainbow", "pqn", "ppo"])
+def test_a_run_that_diverges_fails_by_name_and_keeps_its_last_good_save(agent, capsys):
+    bindings = [*TINY_CARTPOLE, "import tests.parts", "Runner.num_envs = 1"]
+    bindings += ["Runner.interventions = [@Spoiler()]", "Spoiler.period = 250"]
+    owner = {"dqn": "DQNAgent", "rainbow": "RainbowAgent", "pqn": "PQNAgent", "ppo": "PPOAgent"}
+    early = "rollout_length = 10" if agent.startswith("p") else "min_replay_history = 40"
+    flags = training_flags(f"{agent}_cartpole.gin", "run", [*bindings, f"{owner[agent]}.{early}"])
+    for _ in range(2):  # A second try is no resume of the broken weights.
+        assert train.main(flags) == 1
+        error = capsys.readouterr().err
+        assert "Training has diverged" in error and "keeps its last save" in error
+    assert 1 <= len(metrics("run")) <= 2
+    assert all(np.isfinite(row["loss"]) for row in metrics("run"))
+    assert 250 <= json.loads(Path("run/diverged.json").read_text())["agent_steps"] <= 262
+    weights = load_agent("run").learner.weights()
+    assert all(np.isfinite(array).all() for array in jax.tree.leaves(weights))
+
+
+def test_clipping_is_named_once_when_it_first_changes_a_reward(capsys):
+    train_cartpole("clipped", *DOUBLED, "DQNAgent.clip_rewards = True")
+    assert capsys.readouterr().err.count("Bind DQNAgent.clip_rewards = False") == 1
+    train_cartpole("raw", *DOUBLED, "DQNAgent.clip_rewards = False")
+    train_cartpole("within", "DQNAgent.clip_rewards = True")
+    assert "clip" not in capsys.readouterr().err.replace("clipped", "")
+
+
+def test_the_cap_of_the_cartpole_presets_is_named_when_it_cuts_another_environment(capsys):
+    one = "Runner.num_iterations = 1"
+    assert train.main([*cartpole_flags("acrobot", one), "--game=Acrobot-v1"]) == 0
+    error = capsys.readouterr().err
+    assert "Acrobot-v1 was cut after 200 steps" in error
+    assert "Bind a larger Runner.max_steps_per_episode" in error
+    # Its own limit, at the same step, is part of the task.
+    assert train.main([*cartpole_flags("car", one), "--game=MountainCar-v0"]) == 0
+    assert "was cut" not in capsys.readouterr().err
+
+
+def test_extending_an_annealed_run_is_named_first_and_can_go_on_learning(capsys):
+    def extended(iterations, *bindings):
+        annealed = ["create_optimizer.anneal_end = 30", "Runner.finish_episodes = False"]
+        train_cartpole("run", *annealed, f"Runner.num_iterations = {iterations}", *bindings)
+        return capsys.readouterr().err, load_agent("run").learner.weights()["head"]["kernel"]
+
+    assert "learning rate" not in extended(1)[0]
+    _, annealed = extended(2)
+    error, stalled = extended(3)
+    assert error.index("The learning rate is 0 from update 30") < error.index("teration 2:")
+    error, learned = extended(4, "create_optimizer.rate_after_annealing = 1e-4")
+    assert "learning rate" not in error
+    assert np.array_equal(annealed, stalled) and not np.array_equal(stalled, learned)
+
+
+def test_a_run_with_no_update_says_so(capsys):
+    train_cartpole("run", "DQNAgent.min_replay_history = 10_000")
+    assert "with no update, so its scores are those of the initial" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("num_envs", [1, 8])
+def test_an_intervention_is_counted_as_updates_are(num_envs):
+    bindings = ["Runner.interventions = [@Resets()]", "Resets.period = 4"]
+    bindings += ["Runner.num_iterations = 1", "Runner.training_steps = 120"]
+    bindings += [f"Runner.num_envs = {num_envs}", "Runner.finish_episodes = False"]
+    (row,) = metrics(train_cartpole("run", *bindings))
+    assert row["resets_count"] == row["updates"] == (120 - 40) // 4
+
+
+def test_a_run_goes_on_from_an_agent_that_was_loaded_into_it():
+    bindings = [*TINY_CARTPOLE, "DQNAgent.min_replay_history = 40"]
+    load_gin_configs("dqn_cartpole.gin", [*bindings, "Runner.finish_episodes = False"])
+    first = create_runner("first")
+    first.run_experiment()
+    first.agent.save("saved")
+
+    for folder, with_replay, updates in [("whole", True, 65 + 25), ("bare", False, 65 + 15)]:
+        runner = create_runner(folder)
+        runner.agent.load("saved", with_replay=with_replay)
+        runner.run_experiment()
+        assert [metrics(folder)[0][name] for name in ("agent_steps", "updates")] == [400, updates]
+        start = load_agent(folder, "init").learner.weights()
+        np.testing.assert_equal(start, first.agent.learner.weights())
+
+    runner = create_runner("whole")
+    runner.agent.load("saved")
+    with pytest.raises(SettingError, match="whose save would replace the agent that was loaded"):
+        runner.run_experiment()

@@ -1,0 +1,74 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from replay.fixed_replay_buffer import FixedReplayBuffer
+from runner import train
+from runner.run_experiment import create_runner, load_gin_configs
+from runner.training import replay_location, resources
+from tests.helpers import cartpole_flags, metrics, train_cartpole
+
+ON_DEVICE = "Runner.replay_location = 'device'"
+
+
+def recorded(run):
+    return json.loads(Path(run, "run.json").read_text())["replay_location"]
+
+
+def test_the_choice_and_its_memory_are_shown_and_recorded(capsys):
+    assert train.main(["--gin_files=dqn.gin", f"--gin_bindings={ON_DEVICE}", "--dry_run"]) == 0
+    assert "# Batches: replay on the device (7.1 GB)" in capsys.readouterr().out
+    train_cartpole("auto")
+    assert "replay on the host, in auto" in capsys.readouterr().err
+    train_cartpole("device", ON_DEVICE, "ReplayBuffer.replay_capacity = 100_000")
+    assert "replay on the device (3 MB), in device" in capsys.readouterr().err
+    assert (recorded("auto"), recorded("device")) == ("host", "device")
+
+
+def test_the_segments_of_a_run_on_the_device_are_a_dataset():
+    run = train_cartpole("run", ON_DEVICE, "Runner.keep_replay = True")
+    replay = FixedReplayBuffer(
+        run / "replay", None, (4,), 1, 1, 1, observation_dtype=np.float32, num_buffers=9
+    )
+    played = [length for row in metrics(run) for length in row["train_episode_lengths"]]
+    assert sum(len(episode.actions) for episode in replay.episodes()) == sum(played)
+
+
+def test_a_ring_that_cannot_fit_is_refused_before_anything_is_written(monkeypatch, capsys):
+    monkeypatch.setattr(resources, "memory_limit", lambda: 4e9)
+    assert train.main(["--gin_files=dqn.gin", f"--gin_bindings={ON_DEVICE}"]) == 1
+    error = capsys.readouterr().err
+    assert "A replay of 1,000,000 steps needs 7.1 GB on the device, which has " in error
+    assert "Runner.replay_location = 'host', or ReplayBuffer.replay_capacity to " in error
+    assert not list(Path().iterdir())
+
+
+def test_a_stored_run_whose_ring_no_longer_fits_goes_on_with_the_host(monkeypatch, capsys):
+    train_cartpole("run", ON_DEVICE, "Runner.num_iterations = 2")
+    monkeypatch.setattr(replay_location, "ring_bytes", lambda *_: 10**15)
+    assert train.main(cartpole_flags("run", ON_DEVICE)) == 0
+    assert "was on the device, and is now on the host" in capsys.readouterr().err
+    assert (recorded("run"), len(metrics("run"))) == ("host", 3)
+
+
+@pytest.mark.parametrize(
+    ("runs", "stored", "expected"),
+    [(1, None, "device"), (2, None, "host"), (1, "host", "host"), (1, "device", "device")],
+)
+def test_auto_takes_a_card_if_this_runs_share_of_it_is_enough(runs, stored, expected, monkeypatch):
+    class Card:
+        def memory_stats(self):
+            return {"bytes_limit": 12 * 2**30}
+
+        def block_until_ready(self):
+            pass
+
+    load_gin_configs("dqn.gin", "NatureNetwork.hidden_units = 1")
+    runner = create_runner("run")
+    monkeypatch.setenv(replay_location.RUNS_PER_DEVICE, str(runs))
+    monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+    monkeypatch.setattr("jax.devices", lambda: [Card()])
+    monkeypatch.setattr("jax.numpy.zeros", lambda *_: Card())
+    assert replay_location.choose(runner, runner.agent, stored, 0).location == expected
