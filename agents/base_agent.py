@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -228,7 +229,7 @@ class BaseAgent(abc.ABC):
             if not is_training:
                 return self.epsilon_eval
             period, warmup = self.epsilon_decay_period, getattr(self, "min_replay_history", 0)
-            return self.epsilon_fn(period, step, warmup, self.epsilon_train)
+            return _without_gin(self.epsilon_fn)(period, step, warmup, self.epsilon_train)
 
         policy = Policy(self.num_actions, choose, self._kept_shape if is_training else (0,))
         stream = Stream.TRAINING_ACTOR if is_training else Stream.EVALUATION_ACTOR
@@ -465,6 +466,11 @@ class BaseAgent(abc.ABC):
             "replay_capacity": self.replay_size.replay_capacity,
             "replay_scheme": getattr(self, "replay_scheme", "rollout"),
         }
+
+
+def _without_gin(epsilon_fn: Callable[..., float]) -> Callable[..., float]:
+    """The usual schedule has no bindings, and gin would take 25 µs a step to find that out."""
+    return inspect.unwrap(epsilon_fn) if epsilon_fn is linearly_decaying_epsilon else epsilon_fn
 
 
 def _is_same(value: Any, other: Any) -> bool:

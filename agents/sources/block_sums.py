@@ -32,8 +32,8 @@ class BlockSums(NamedTuple):
         sums = self.sums.at[blocks].set(_sums(leaves[blocks]), unique_indices=True)
         return BlockSums(leaves, sums)
 
-    def draw(self, key: jax.Array, shape: tuple[int, int], *, stratified: bool) -> jax.Array:
-        """Slots [U, B] in proportion to their priorities, of which one must be above 0.
+    def draw(self, key: jax.Array, shape: tuple[int, int], *, stratified: bool) -> tuple[Any, Any]:
+        """Slots [U, B] in proportion to their priorities, and those. One must be above 0.
 
         If `stratified`, each row has one slot from each of B equal parts of the total.
         """
@@ -49,8 +49,9 @@ class BlockSums(NamedTuple):
         group, starts = _locate(top, starts, offsets)
         block, starts = _locate(groups[group], starts, offsets)
         block += group * _BLOCK
-        place, _ = _locate(self.leaves[block], starts, offsets)
-        return block * _BLOCK + place
+        leaves = self.leaves[block]  # Read once: a second read makes XLA copy them for `set`.
+        place, _ = _locate(leaves, starts, offsets)
+        return block * _BLOCK + place, jnp.take_along_axis(leaves, place[..., None], -1)[..., 0]
 
 
 def _locate(weights: jax.Array, starts: jax.Array, offsets: jax.Array) -> tuple[Any, Any]:

@@ -112,12 +112,11 @@ class DeviceRing(DeviceSource):
 
     def draw(self, state: RingState, plan: jax.Array, index: Any, agent_steps: Any) -> Draw:
         key = jax.random.fold_in(plan, index)
-        slots = state.priorities.draw(key, self.draw_shape, stratified=self.rule is not None)
+        slots, priorities = state.priorities.draw(key, self.draw_shape, stratified=bool(self.rule))
         batches = jax.vmap(lambda s: self.read(state, s).transitions(self.gamma, self.horizon))
         if self.rule is None:
             return Draw(batches(slots), jnp.ones(self.draw_shape), slots)
-        weights = self.rule.weights(state.priorities.get(slots), agent_steps)
-        return Draw(batches(slots), weights, slots)
+        return Draw(batches(slots), self.rule.weights(priorities, agent_steps), slots)
 
     def read(self, state: RingState, slots: jax.Array) -> Window:
         """The windows that start at `slots` [B]."""

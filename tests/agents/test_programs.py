@@ -113,7 +113,7 @@ def test_a_ring_of_a_million_frames_is_updated_in_place(name):
     arguments[place] = state._replace(source=jax.tree.map(full_size, state.source))
     memory = program.lower(*arguments).compile().memory_analysis()
     assert memory.alias_size_in_bytes > 2**20 * 84 * 84
-    assert memory.temp_size_in_bytes < 10e6
+    assert memory.temp_size_in_bytes < 4 * 2**20  # Not even the priorities are copied.
 
 
 def test_without_tf32_every_product_is_in_full_precision():

@@ -172,7 +172,7 @@ def test_float32_reaches_the_slots_of_a_million_evenly(stratified):
     priorities = np.full(10**6, 0.7 if stratified else 1)
     priorities[::5] = 0
     draw = jax.jit(lambda sums: sums.draw(jax.random.key(0), (4000, 32), stratified=stratified))
-    slots = np.ravel(draw(BlockSums.of(priorities)))
+    slots = np.ravel(draw(BlockSums.of(priorities))[0])
     assert priorities[slots].all()
     for groups in (slots % 5 - 1, slots // 250_000):
         np.testing.assert_allclose(np.bincount(groups) / len(slots), 0.25, atol=0.005)
