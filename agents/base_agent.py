@@ -153,7 +153,6 @@ class BaseAgent(abc.ABC):
         self.replay_location: Literal["device", "host"] = "host"  # Where batches are drawn.
         self.replay_size = replay_source.replay_size()
         self._require_capacity(self.num_envs)
-        self._compiler = xla.gpu_options()
         # The core is traced later, when a notebook may have bound other things.
         with_bindings = gin_state.Snapshot().in_force()
 
@@ -170,6 +169,8 @@ class BaseAgent(abc.ABC):
             self.has_target,
         )
         self.learner = Learner(network, algorithm, inputs, seeds.derive(self.seed, Stream.LEARNER))
+        num_weights = sum(array.size for array in jax.tree.leaves(self.learner.state.params))
+        self._compiler = dataclasses.replace(xla.gpu_options(), num_weights=num_weights)
         self._forward = self._compiler.jit(self.forward)
         # Evaluation has its own actor, so that it leaves no trace in training.
         self._training_actor = self._create_actor(is_training=True)

@@ -1,5 +1,6 @@
 """How functions are compiled."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -17,12 +18,17 @@ _T = TypeVar("_T")
 
 # In JAX 0.10 these fusions make convolutions on a CPU about half as fast.
 _CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+# XLA splits even a tiny loop over threads if it touches a large array, such as the replay. For a
+# network with fewer weights than this, waking the threads costs more than they save.
+_FEW_WEIGHTS = 50_000
+_ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Compiler:
     deterministic: bool
     tf32: bool
+    num_weights: int = _FEW_WEIGHTS
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         """`jax.jit`, with the compiler options that pay on this device."""
@@ -30,7 +36,7 @@ class Compiler:
             function = jax.default_matmul_precision("float32")(function)
         by_device = {
             "gpu": {"xla_gpu_deterministic_ops": self.deterministic},
-            "cpu": _cpu_options(),
+            "cpu": _cpu_options(self.num_weights < _FEW_WEIGHTS),
         }
         return jax.jit(function, compiler_options=by_device.get(jax.default_backend()), **options)
 
@@ -67,9 +73,10 @@ def when(condition: jax.Array, change: Callable[[_T], _T], state: _T) -> _T:
 
 
 @functools.cache
-def _cpu_options() -> dict[str, Any] | None:
-    try:  # The option is experimental, and a later XLA may not know it.
-        jax.jit(lambda: 0, compiler_options=_CPU_OPTIONS).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return None
-    return _CPU_OPTIONS
+def _cpu_options(is_small: bool) -> dict[str, Any]:
+    known: dict[str, Any] = {}
+    for option in (_CPU_OPTIONS, _ONE_THREAD)[: 1 + is_small]:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another XLA may not know it.
+            jax.jit(lambda: 0, compiler_options=option).lower().compile()
+            known |= option
+    return known

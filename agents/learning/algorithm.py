@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from agents.backend.convolutions import in_fast_layout
 from agents.networks.layers import NOISE
 from agents.protocols import BoundNetwork, LearnerState, Loss, NetworkOutput
 
@@ -71,9 +72,8 @@ class Algorithm:
         self, state: LearnerState, batch: Any, weights: jax.Array
     ) -> tuple[LearnerState, UpdateResult]:
         key, loss_key = jax.random.split(state.key)
-        gradients, result = jax.grad(self.objective, has_aux=True)(
-            state.params, state.target_params, batch, weights, loss_key
-        )
+        arguments = (state.params, state.target_params, batch, weights, loss_key)
+        gradients, result = in_fast_layout(jax.grad(self.objective, has_aux=True), *arguments)
         steps, optimizer_state = self.optimizer.update(
             gradients, state.optimizer_state, state.params
         )

@@ -15,6 +15,7 @@ from jax._src.interpreters import pxla
 from agents import DQNAgent
 from agents.acting.actor import Order
 from agents.backend import xla
+from agents.backend.convolutions import in_fast_layout
 from agents.learning.host_driver import HostDriver
 from agents.networks.impala import max_pool
 from runner.envs.atari_lib import create_atari_environment
@@ -181,3 +182,26 @@ def test_the_steady_loop_makes_one_transfer_one_fetch_and_two_dispatches(
     assert turns == (4 if is_chunked else 64)
     assert counts == {"transfers": turns, "fetches": turns, "dispatches": turns * (2 - is_chunked)}
     assert agent.updates > updates
+
+
+def test_on_a_cpu_a_users_convolutions_keep_their_gradients_and_get_the_fast_layout():
+    network = nn.Sequential(
+        [
+            nn.Conv(4, (3, 2), strides=(2, 1), feature_group_count=2),
+            nn.Conv(3, (2,), kernel_dilation=2),
+        ]
+    )
+    x = np.random.default_rng(0).normal(size=(5, 7, 8, 2)).astype(np.float32)
+    params = jax.jit(network.init)(jax.random.key(0), x)
+    gradient = jax.grad(lambda params: (network.apply(params, x) ** 2).sum())
+    fast = jax.jit(lambda params: in_fast_layout(gradient, params))
+    jax.tree.map(
+        lambda ours, plain: np.testing.assert_allclose(ours, plain, atol=1e-3),
+        fast(params),
+        jax.jit(gradient)(params),
+    )
+    layouts = re.findall(r"dim_numbers = (\S+, .*?), window", fast.lower(params).as_text())
+    assert set(layouts) == {
+        "[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]",
+        "[b, 0, f]x[0, i, o]->[b, 0, f]",
+    }
