@@ -24,7 +24,7 @@ def in_fast_layout(function: Callable[..., Any], *arguments: Any) -> Any:
     ]
     rewritten = core.ClosedJaxpr(traced.jaxpr.replace(eqns=equations), traced.consts)
     results = core.jaxpr_as_fun(rewritten)(*jax.tree.leaves(arguments))
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _rewritten(equation: Any) -> Any:
