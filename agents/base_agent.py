@@ -278,7 +278,7 @@ class BaseAgent(abc.ABC):
     @training_steps.setter
     def training_steps(self, steps: int) -> None:
         self._dismiss_driver()
-        self._steps = steps
+        self._steps, self._saved_training = steps, self._saved_training | {"step": steps}
 
     @property
     def updates(self) -> int:

@@ -15,9 +15,10 @@ from ale_py.vector_env import AtariVectorEnv
 from agents import ReplayAgent
 from replay.core.machine import usable_cores
 from runner.config.agent_names import agent_class
+from runner.config.plan import Plan
 from runner.envs.atari_lib import create_atari_environment
 from runner.envs.factory import EnvFactory
-from runner.run_experiment import create_runner, load_gin_configs, prepare_process
+from runner.run_experiment import create_agent, load_gin_configs, prepare_process
 from runner.training.phase import PlayedPhase
 from runner.training.stop_rules import ExactTrainingSteps
 
@@ -42,13 +43,13 @@ class Training:
         if learns and issubclass(agent_type, ReplayAgent):
             gin.bind_parameter(f"{agent_type.__name__}.min_replay_history", 40 * self.num_envs)
             gin.bind_parameter(f"{agent_type.__name__}.epsilon_decay_period", 1)
-        runner = create_runner("never_written")
-        self.agent = runner.agent
-        if runner.replay_location == "device":
+        plan = Plan(**gin.get_bindings("Runner"))
+        envs = EnvFactory(plan.create_environment_fn)
+        self.agent = create_agent(envs, num_envs=self.num_envs)
+        if plan.replay_location == "device":
             self.agent.replay_location = "device"
-        envs = EnvFactory(runner.create_environment_fn)
         self._phase = PlayedPhase(
-            "train", envs, self.num_envs, self.agent, runner, ExactTrainingSteps
+            "train", envs, self.num_envs, self.agent, plan, ExactTrainingSteps
         )
 
     def play(self, steps: int) -> float:

@@ -109,11 +109,8 @@ class Runner(Plan):
             kept_steps=self.keep_replay * self.num_iterations * self.training_steps,
         )
         self._directory.require_same_run(self._config)
-        recorded = None
-        if self._directory.run_json.exists():
-            recorded = self._directory.description().get("replay_location", "host")
         spare = resources.memory_limit() - self._needs.memory
-        self._placement = replay_location.choose(self, self.agent, recorded, spare)
+        self._place_replay(replay_location.room_for_ring(spare))
         self._has_run = False
 
     @console.surviving_closed_streams()
@@ -122,6 +119,8 @@ class Runner(Plan):
 
         A signal to stop saves, then raises `SystemExit` or, for Ctrl-C, `KeyboardInterrupt`.
         """
+        if not self._has_run and not replay_location.reserve(self._placement):
+            self._place_replay(room=0)
         directory, description = self._directory, self._description()
         with (
             StopSignals() as signals,
@@ -164,6 +163,12 @@ class Runner(Plan):
             f"# Batches: {self._placement.wording}\n"
             f"# Expected memory: {memory}\n# Expected disk: {console.size(self._needs.disk)}"
         )
+
+    def _place_replay(self, room: float) -> None:
+        recorded = None
+        if self._directory.run_json.exists():
+            recorded = self._directory.description().get("replay_location", "host")
+        self._placement = replay_location.choose(self, self.agent, recorded, room)
 
     def _prepare_agent(self) -> None:
         """A new run goes on from whatever the caller has loaded into the agent."""

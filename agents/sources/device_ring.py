@@ -169,7 +169,13 @@ class DeviceRing(DeviceSource):
 
     def save(self, state: RingState, replay: ReplayBuffer) -> Tree:
         if isinstance(replay, PrioritizedReplayBuffer):
-            leaves = np.array(state.priorities.leaves).ravel()
+            size, cursors = _size(state), np.array(state.cursors)[:, None]
+            leaves = np.array(state.priorities.leaves).ravel()[: len(state.kinds)]
+            # Rows that a user has added to the host's replay are new, as are those they complete.
+            added = (np.arange(size) - cursors) % size < (
+                replay.row_counts[:, None] - cursors
+            ) % size
+            leaves[added.ravel() | (leaves == 0)] = state.max_priority
             replay.restore_priorities(leaves, float(state.max_priority))
         return {}
 

@@ -14,18 +14,21 @@ import psutil
 from replay.disk import folders, storage
 from runner.runs.writing import explaining_write_errors, is_in_use
 from runner.sweeps.manifest import PlannedRun
-from runner.training.replay_location import RUNS_PER_DEVICE
 
 LOG_FILE, ERROR_FILE = "train.log", "error.txt"
 
 _STOPS = [getattr(signal, f"SIG{name}", 0) for name in ("TERM", "INT", "USR1", "USR2", "HUP")]
 _LOG_TAIL_BYTES = 4_000
+_GPU_SHARE = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses both.
 
 
 class Job:
     def __init__(self, root: Path, run: PlannedRun, runs_per_device: int = 1) -> None:
         self.root, self.run = root, run
-        self._environment = {RUNS_PER_DEVICE: str(runs_per_device), **os.environ}
+        self._environment = dict(os.environ)
+        if runs_per_device > 1 and not any(name in os.environ for name in _GPU_SHARE):
+            # JAX's usual share, divided. It grows by doubling, and would starve the other runs.
+            self._environment[_GPU_SHARE[0]] = f"{0.75 / runs_per_device:.4f}"
         self._process: psutil.Popen | None = None
         self._is_stopping = False
 

@@ -1,6 +1,5 @@
 """Whether a run draws its batches on the device or on the host."""
 
-import os
 from typing import Literal, NamedTuple
 
 import jax
@@ -14,7 +13,6 @@ from replay.errors import SettingError
 from runner.config.plan import Plan
 from runner.output import console
 
-RUNS_PER_DEVICE = "LEVODOPA_RUNS_PER_DEVICE"  # A sweep tells its runs how many share a card.
 _WORKING_BYTES = 2 * 2**30  # On a card: activations, libraries' scratch space and evaluation.
 
 Location = Literal["device", "host"]
@@ -26,8 +24,8 @@ class Placement(NamedTuple):
     wording: str
 
 
-def choose(plan: Plan, agent: BaseAgent, recorded: Location | None, spare: float) -> Placement:
-    """`recorded` is where a stored run had it, and `spare` the host's memory beyond the run's."""
+def choose(plan: Plan, agent: BaseAgent, recorded: Location | None, room: float) -> Placement:
+    """`recorded` is where a stored run had it, and `room` the bytes that a ring may take."""
     asked = plan.replay_location
     if plan.replay_dir or not isinstance(agent, ReplayAgent):
         wording = "fixed replay on the host" if plan.replay_dir else "rollouts on the device"
@@ -42,7 +40,6 @@ def choose(plan: Plan, agent: BaseAgent, recorded: Location | None, spare: float
         capacity = agent.replay_size.replay_capacity
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(agent.observation_dtype))
         needed = ring_bytes(capacity, agent.frame_shape, dtype)
-        room = max(spare if is_cpu else _room_on_accelerator(needed), 0)
         sizes = f"needs {console.size(needed)} on the device, which has {console.size(room)} for it"
         if needed <= room:
             placement = Placement(
@@ -50,9 +47,10 @@ def choose(plan: Plan, agent: BaseAgent, recorded: Location | None, spare: float
             )
         elif asked == "device" and not recorded:
             fits = int(0.9 * capacity * room / needed)
+            fix = f"ReplayBuffer.replay_capacity to {fits:,} or less" if fits else "free the device"
             raise SettingError(
                 f"A replay of {capacity:,} steps {sizes}. Bind Runner.replay_location = 'host', "
-                f"or ReplayBuffer.replay_capacity to {fits:,} or less."
+                f"or {fix}."
             )
         else:
             console.warn(f"The replay {sizes}, so it stays on the host.")
@@ -64,13 +62,19 @@ def choose(plan: Plan, agent: BaseAgent, recorded: Location | None, spare: float
     return placement
 
 
-def _room_on_accelerator(needed: int) -> float:
-    """This run's share of the card, or 0 if other processes turn out to hold what it needs."""
-    limit = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0)
-    room = limit / int(os.environ.get(RUNS_PER_DEVICE, 1)) - _WORKING_BYTES
-    if needed <= room:
-        try:  # JAX keeps what it has allocated, so this also reserves the ring's memory.
-            jnp.zeros(((needed + _WORKING_BYTES) // 2**20, 2**20), np.uint8).block_until_ready()
+def room_for_ring(spare_on_host: float) -> float:
+    """On a card, this process's share of it. Nothing is allocated, as a sweep asks too."""
+    if jax.default_backend() == "cpu":
+        return max(spare_on_host, 0)
+    return max((jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0) - _WORKING_BYTES, 0)
+
+
+def reserve(placement: Placement) -> bool:
+    """False if other processes hold what the ring needs. JAX keeps what it has once allocated."""
+    if placement.device_bytes and jax.default_backend() != "cpu":
+        megabytes = (placement.device_bytes + _WORKING_BYTES) // 2**20
+        try:
+            jnp.zeros((megabytes, 2**20), np.uint8).block_until_ready()
         except jax.errors.JaxRuntimeError:
-            return 0
-    return room
+            return False
+    return True

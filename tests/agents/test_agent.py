@@ -241,11 +241,19 @@ def test_each_loss_has_its_own_key():
     assert len({metrics["own"], metrics["a"], metrics["b"]}) == 3
 
 
-def test_steps_that_a_user_adds_to_the_replay_are_learned_from(placed):
+def test_a_count_of_steps_that_is_set_moves_the_schedule_with_it(placed):
+    agent = placed(DQNAgent(**SMALL, min_replay_history=10))
+    agent.training_steps = 4000
+    play(agent, 8)
+    assert agent.updates == 2
+
+
+@pytest.mark.parametrize("scheme", ["uniform", "prioritized"])
+def test_steps_that_a_user_adds_to_the_replay_are_learned_from(placed, scheme):
     def loss(online, target, batch, key):
         return LossOutput(batch.returns, metrics={"largest": batch.returns.max()})
 
-    agent = placed(DQNAgent(**SMALL, loss_fn=loss, min_replay_history=10))
+    agent = placed(DQNAgent(**SMALL, loss_fn=loss, min_replay_history=10, replay_scheme=scheme))
     play(agent, 10)
     for _ in range(500):
         agent.replay.add([0.0], 0, 77.0, True)

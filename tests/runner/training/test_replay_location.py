@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from replay.fixed_replay_buffer import FixedReplayBuffer
 from runner import train
 from runner.run_experiment import create_runner, load_gin_configs
+from runner.sweeps.job import Job
 from runner.training import replay_location, resources
 from tests.helpers import cartpole_flags, metrics, train_cartpole
 
@@ -54,21 +56,28 @@ def test_a_stored_run_whose_ring_no_longer_fits_goes_on_with_the_host(monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("runs", "stored", "expected"),
-    [(1, None, "device"), (2, None, "host"), (1, "host", "host"), (1, "device", "device")],
+    ("gigabytes", "stored", "expected"),
+    [(12, None, "device"), (9, None, "host"), (12, "host", "host"), (12, "device", "device")],
 )
-def test_auto_takes_a_card_if_this_runs_share_of_it_is_enough(runs, stored, expected, monkeypatch):
-    class Card:
-        def memory_stats(self):
-            return {"bytes_limit": 12 * 2**30}
-
-        def block_until_ready(self):
-            pass
-
+def test_auto_takes_a_card_if_this_runs_share_is_enough(gigabytes, stored, expected, monkeypatch):
+    card = mock.Mock(memory_stats=lambda: {"bytes_limit": gigabytes * 1e9})
     load_gin_configs("dqn.gin", "NatureNetwork.hidden_units = 1")
     runner = create_runner("run")
-    monkeypatch.setenv(replay_location.RUNS_PER_DEVICE, str(runs))
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
-    monkeypatch.setattr("jax.devices", lambda: [Card()])
-    monkeypatch.setattr("jax.numpy.zeros", lambda *_: Card())
-    assert replay_location.choose(runner, runner.agent, stored, 0).location == expected
+    monkeypatch.setattr("jax.devices", lambda: [card])
+    room = replay_location.room_for_ring(0)
+    assert replay_location.choose(runner, runner.agent, stored, room).location == expected
+
+
+def test_a_card_that_others_have_filled_is_found_only_when_training_starts(monkeypatch, capsys):
+    monkeypatch.setattr(replay_location, "reserve", lambda _: False)
+    assert train.main([*cartpole_flags("run", ON_DEVICE), "--dry_run"]) == 0
+    assert train.main(cartpole_flags("run", ON_DEVICE)) == 1
+    assert "or free the device" in capsys.readouterr().err
+    assert not Path("run").exists()
+
+
+def test_the_runs_of_a_sweep_divide_the_card_unless_the_user_has(monkeypatch):
+    assert Job(Path(), None, 3)._environment["XLA_CLIENT_MEM_FRACTION"] == "0.2500"
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.1")
+    assert "XLA_CLIENT_MEM_FRACTION" not in Job(Path(), None, 3)._environment
