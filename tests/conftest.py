@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -14,12 +15,23 @@ pytest.register_assert_rewrite("tests.helpers", "tests.replay.model")
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+def pytest_collection_finish():
+    """Tracing makes many objects, and each collection would walk all that was imported."""
+    gc.freeze()
+    gc.set_threshold(100_000, 50, 100)
+
+
 @pytest.fixture(scope="session", autouse=True)
-def compile_once(tmp_path_factory):
+def compile_once(tmp_path_factory, pytestconfig):
     """Many tests build the same small agent, as do the processes that they start."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder  # Workers share it.
     settings = {
-        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_compilation_cache_dir": str(folder / "compiled"),
+        "jax_traceback_in_locations_limit": 0,
         "jax_persistent_cache_min_compile_time_secs": 0,
+        # Optimising takes longer than a quick test's training. The slow tests compile as users do.
+        "jax_disable_most_optimizations": pytestconfig.option.markexpr == "not slow",
     }
     for name, value in settings.items():
         jax.config.update(name, value)
@@ -27,6 +39,15 @@ def compile_once(tmp_path_factory):
         os.environ, {name.upper(): str(value) for name, value in settings.items()}
     ):
         yield
+
+
+@pytest.fixture
+def optimised():
+    """For a quick test that must compile as users do."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(autouse=True)

@@ -97,3 +97,19 @@ def test_a_rollout_and_an_interventions_memory_of_format_1_are_resumed(capsys):
     assert "Resets.keep_count = True" in errors
     assert [(row["updates"], row["resets_count"]) for row in metrics("run")] == [(2, 1), (4, 3)]
     assert evaluate.main(["--checkpoint_dir=run", "--episodes=1"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "updates"), [("format_2", 250, [15, 40, 65]), ("format_2_ppo", 90, [2, 4])]
+)
+def test_a_run_of_format_2_is_resumed_and_evaluated(name, step, updates, capsys):
+    """Those of format 1 again, with the replay on the device, and stopped at the same steps."""
+    stored = metrics(shutil.copytree(HERE / "stored_runs" / name, "run"))
+    assert train.main(["--gin_files=run/config.gin"]) == 0
+    errors = capsys.readouterr().err
+    assert f"Resuming in iteration {len(stored)}, at step {step}." in errors
+    assert "on the device" in errors
+    assert "damaged" not in errors
+    assert metrics("run")[:-1] == stored
+    assert [row["updates"] for row in metrics("run")] == updates
+    assert evaluate.main(["--checkpoint_dir=run", "--episodes=1"]) == 0

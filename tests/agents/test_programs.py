@@ -25,7 +25,9 @@ from runner.training.chunking import Chunking
 from runner.training.loop import Loop
 from runner.training.stop_rules import ExactTrainingSteps
 from tests.agents.test_agent import SMALL
-from tests.runner.test_presets import PRESETS, QUICK, small
+from tests.runner.test_presets import PRESETS, small
+
+QUICK = ("btr.gin", "pqn_cartpole.gin")
 
 
 def build(preset, *bindings, location="device"):
@@ -99,7 +101,7 @@ def test_pooling_by_slices_equals_flaxs_in_value_and_gradient(size):
 
 
 @pytest.mark.parametrize("name", ["observe", "chunk"])
-def test_a_ring_of_a_million_frames_is_updated_in_place(name):
+def test_a_ring_of_a_million_frames_is_updated_in_place(name, optimised):
     def full_size(leaf):
         """The ring's columns are the only arrays with 4,096 rows, or their blocks of 64."""
         shape = {(4096, 84, 84): (2**20, 84, 84), (4096,): (2**20,), (64, 64): (2**14, 64)}

@@ -15,7 +15,7 @@ from tests.runner.analysis.helpers import analyse
 PRESETS = sorted(path.name for path in (ROOT / "configs").glob("*.gin"))
 PARTS = {"emulator", "acting", "replay", "learning", "chunk"}
 # These differ in their loss, network, batch source and environment.
-QUICK = ("btr.gin", "dqn_cartpole.gin", "dqn_redo.gin", "offline_cql.gin", "ppo.gin")
+QUICK = ("dqn_cartpole.gin", "dqn_redo.gin", "iqn.gin", "offline_cql.gin", "ppo.gin")
 QUICK += ("pqn_cartpole.gin", "quick.gin", "rainbow.gin")
 CASES = [(preset, "small") for preset in QUICK]
 CASES += [

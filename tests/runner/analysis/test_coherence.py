@@ -298,6 +298,7 @@ def test_a_mistake_is_explained_before_anything_is_written(run, flags, message, 
     assert not (run / "coherence").exists()
 
 
+@pytest.mark.slow
 def test_killed_midway_and_called_again_it_writes_the_same_files(run):
     for iteration in range(7, 60):
         shutil.copy(

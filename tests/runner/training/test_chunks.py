@@ -56,7 +56,7 @@ def flags(case, folder, *more):
 @pytest.mark.parametrize(
     "case", [pytest.param("device", marks=pytest.mark.slow), "device, 8", "host", "rollout"]
 )
-def test_where_chunks_end_changes_nothing(case):
+def test_where_chunks_end_changes_nothing(case, optimised):
     """Through lost lives, games' ends, caps, interventions, a ring that wraps, and a stop."""
     assert train.main(flags(case, "steps", "Runner.chunk_steps = 0")) == 0
     with stop_at(333):
