@@ -29,6 +29,17 @@ TINY_CARTPOLE = [
 ]
 
 
+def slow_except(cases, *quick):
+    """Parameters, of which all but those in `quick` run with the slow tests."""
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else (case,)),
+            marks=() if case in quick else pytest.mark.slow,
+        )
+        for case in cases
+    ]
+
+
 def cartpole_flags(base_dir, *bindings, agent="dqn"):
     owner = {"dqn": "DQNAgent", "rainbow": "RainbowAgent"}[agent]
     settings = [*TINY_CARTPOLE, f"{owner}.min_replay_history = 40", *bindings]

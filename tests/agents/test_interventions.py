@@ -76,6 +76,7 @@ def test_redo_recycles_exactly_the_dormant_units_and_keeps_the_values():
     np.testing.assert_equal(after.target_params, before.target_params)
 
 
+@pytest.mark.slow
 def test_redo_follows_the_branches_of_the_impala_network():
     agent = trained(
         functools.partial(
@@ -137,6 +138,7 @@ def test_an_intervention_that_changes_a_shape_is_refused():
         Intervener(trained(SmallNetwork), [Pruner()]).catch_up()
 
 
+@pytest.mark.slow
 def test_resets_count_streams_side_by_side_as_one_layer():
     agent = trained(
         functools.partial(

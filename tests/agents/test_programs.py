@@ -25,9 +25,8 @@ from runner.training.chunking import Chunking
 from runner.training.loop import Loop
 from runner.training.stop_rules import ExactTrainingSteps
 from tests.agents.test_agent import SMALL
+from tests.helpers import slow_except
 from tests.runner.test_presets import PRESETS, small
-
-QUICK = ("btr.gin", "pqn_cartpole.gin")
 
 
 def build(preset, *bindings, location="device"):
@@ -62,9 +61,7 @@ def for_cuda(program, *arguments):
     return program.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize(
-    "preset", [p if p in QUICK else pytest.param(p, marks=pytest.mark.slow) for p in PRESETS]
-)
+@pytest.mark.parametrize("preset", slow_except(PRESETS, "rainbow.gin"))
 def test_programs_lower_for_cuda_with_no_scatter_in_the_gradient(preset, monkeypatch):
     bindings = small(preset)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
@@ -98,9 +95,10 @@ def test_pooling_by_slices_equals_flaxs_in_value_and_gradient(size):
         for pool in (max_pool, lambda x: nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1))))
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), ours, theirs)
+    assert "scatter" not in for_cuda(jax.jit(jax.grad(lambda x: max_pool(x).sum())), x)
 
 
-@pytest.mark.parametrize("name", ["observe", "chunk"])
+@pytest.mark.parametrize("name", slow_except(["observe", "chunk"], "chunk"))
 def test_a_ring_of_a_million_frames_is_updated_in_place(name, optimised):
     def full_size(leaf):
         """The ring's columns are the only arrays with 4,096 rows, or their blocks of 64."""
@@ -162,7 +160,11 @@ def counting(monkeypatch):
 
 @pytest.mark.parametrize(
     ("preset", "chunk_steps"),
-    [("rainbow.gin", 0), ("rainbow.gin", 16), ("rainbow_fast.gin", 16), ("ppo.gin", 0)],
+    [
+        ("rainbow.gin", 0),
+        ("rainbow.gin", 16),
+        *slow_except([("rainbow_fast.gin", 16), ("ppo.gin", 0)]),
+    ],
 )
 def test_the_steady_loop_makes_one_transfer_one_fetch_and_two_dispatches(
     preset, chunk_steps, monkeypatch

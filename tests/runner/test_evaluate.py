@@ -77,6 +77,7 @@ def test_mistakes(weights_only, flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_gif_of_cartpole(weights_only, capsys, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     result = scores(weights_only, capsys, "--episodes=2", "--video=videos/my play.gif")

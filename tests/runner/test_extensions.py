@@ -18,6 +18,7 @@ from tests.helpers import (
     finish,
     metrics,
     outcome,
+    slow_except,
     start,
     stop_at,
     train_cartpole,
@@ -54,7 +55,7 @@ def weights(run, iteration):
     return storage.load_tree(Path(run, f"checkpoints/weights.{iteration}.safetensors"))["params"]
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", slow_except(EXAMPLES, "catch"))
 def test_an_example_trains_resumes_and_is_evaluated_and_analysed(name, capsys):
     source = ROOT / "examples" / f"{name}.py"
     assert len(source.read_text().splitlines()) < 60

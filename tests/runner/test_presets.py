@@ -1,5 +1,6 @@
 """Every shipped gin file, through all that a user does with a run."""
 
+import itertools
 import json
 
 import gin
@@ -9,21 +10,17 @@ import pytest
 from runner import evaluate, train
 from runner.config.agent_names import AGENTS
 from runner.run_experiment import load_gin_configs
-from tests.helpers import ROOT, assert_same_outcome, metrics, stop_at, training_flags
+from tests.helpers import ROOT, assert_same_outcome, metrics, slow_except, stop_at, training_flags
 from tests.runner.analysis.helpers import analyse
 
 PRESETS = sorted(path.name for path in (ROOT / "configs").glob("*.gin"))
 PARTS = {"emulator", "acting", "replay", "learning", "chunk"}
 # These differ in their loss, network, batch source and environment.
-QUICK = ("dqn_cartpole.gin", "dqn_redo.gin", "iqn.gin", "offline_cql.gin", "ppo.gin")
-QUICK += ("pqn_cartpole.gin", "quick.gin", "rainbow.gin")
-CASES = [(preset, "small") for preset in QUICK]
-CASES += [
-    pytest.param(preset, size, marks=pytest.mark.slow)
-    for preset in PRESETS
-    for size in ("small", "shipped")
-    if (preset, size) not in CASES
-]
+QUICK = ("dqn_cartpole.gin", "dqn_redo.gin", "offline_cql.gin", "ppo.gin", "pqn_cartpole.gin")
+QUICK += ("quick.gin", "rainbow.gin")
+CASES = slow_except(
+    itertools.product(PRESETS, ("small", "shipped")), *((p, "small") for p in QUICK)
+)
 
 
 def small(preset):

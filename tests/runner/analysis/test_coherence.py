@@ -230,6 +230,7 @@ def test_a_sweep_is_compared_on_the_same_states_and_one_failure_stops_no_other(
     )
 
 
+@pytest.mark.slow
 def test_with_only_its_directory_a_short_atari_run_is_analysed_on_all_its_states(
     run, no_plots, capsys
 ):

@@ -190,6 +190,7 @@ def test_the_saved_config_keeps_macros_constants_scopes_and_arguments():
     assert create_runner("run").preview().startswith(text)
 
 
+@pytest.mark.slow
 def test_a_users_module_is_found_beside_the_gin_file_by_every_command():
     Path("project").mkdir()
     Path("project/my_schedule.py").write_text(

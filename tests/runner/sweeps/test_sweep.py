@@ -38,7 +38,8 @@ def states(capsys, base_dir="sweep"):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("seeds", [[1], pytest.param([0, 1], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [[1], [0, 1]])
 def test_a_sweep_that_is_killed_ends_as_the_runs_done_singly(seeds, capsys):
     games = ["CartPole-v1", "Acrobot-v1"][: len(seeds)]
     flags = [*cartpole_flags("sweep", "Runner.save_every_seconds = 0"), "--jobs=2"]
@@ -214,7 +215,8 @@ def test_a_second_submission_leaves_out_the_jobs_that_slurm_still_has(capsys, mo
     assert jobs == ["8", "7_1", "7_2"]
 
 
-@pytest.mark.parametrize("event", ["preemption", pytest.param("timeout", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("event", ["preemption", "timeout"])
 def test_a_job_saves_is_requeued_and_ends_as_an_unbroken_one(event):
     bindings = [
         flag.split("=", 1)[1]

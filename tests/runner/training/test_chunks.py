@@ -7,7 +7,7 @@ import pytest
 from agents.base_agent import BaseAgent
 from runner import train
 from runner.training import chunking
-from tests.helpers import assert_same_outcome, metrics, stop_at, training_flags
+from tests.helpers import assert_same_outcome, metrics, slow_except, stop_at, training_flags
 
 COMMON = [
     "create_atari_environment.game_name = 'Breakout'",
@@ -53,9 +53,7 @@ def flags(case, folder, *more):
     return training_flags(preset, folder, [*COMMON, *bindings, *sizes, *more])
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param("device", marks=pytest.mark.slow), "device, 8", "host", "rollout"]
-)
+@pytest.mark.parametrize("case", slow_except(CASES, "device, 8"))
 def test_where_chunks_end_changes_nothing(case, optimised):
     """Through lost lives, games' ends, caps, interventions, a ring that wraps, and a stop."""
     assert train.main(flags(case, "steps", "Runner.chunk_steps = 0")) == 0

@@ -109,6 +109,7 @@ def settings(agent, game, num_envs, training_steps):
     ]
 
 
+@pytest.mark.slow
 def test_short():
     small = ["import tests.parts", "RainbowAgent.network = @SmallNetwork"]
     check(

@@ -10,12 +10,19 @@ import pytest
 from replay.errors import SettingError
 from runner import train
 from runner.run_experiment import create_runner, load_agent, load_gin_configs
-from tests.helpers import TINY_CARTPOLE, cartpole_flags, metrics, train_cartpole, training_flags
+from tests.helpers import (
+    TINY_CARTPOLE,
+    cartpole_flags,
+    metrics,
+    slow_except,
+    train_cartpole,
+    training_flags,
+)
 
 DOUBLED = ["import tests.parts", "Runner.create_environment_fn = @doubled_cartpole"]
 
 
-@pytest.mark.parametrize("agent", ["dqn", "rainbow", "pqn", "ppo"])
+@pytest.mark.parametrize("agent", slow_except(["dqn", "rainbow", "pqn", "ppo"], "dqn", "ppo"))
 def test_a_run_that_diverges_fails_by_name_and_keeps_its_last_good_save(agent, capsys):
     bindings = [*TINY_CARTPOLE, "import tests.parts", "Runner.num_envs = 1"]
     bindings += ["Runner.interventions = [@Spoiler()]", "Spoiler.period = 250"]

@@ -21,6 +21,7 @@ from tests.helpers import (
     cartpole_flags,
     flip_a_bit,
     metrics,
+    slow_except,
     snapshot,
     train_cartpole,
 )
@@ -64,7 +65,10 @@ def stop_after(runner, steps, number=signal.SIGTERM):
 
 @pytest.mark.parametrize(
     ("agent", "num_envs", "location"),
-    [("dqn", 1, "host"), ("rainbow", 1, "host"), ("rainbow", 3, "host"), ("rainbow", 3, "device")],
+    [
+        ("rainbow", 3, "host"),
+        *slow_except([("dqn", 1, "host"), ("rainbow", 1, "host"), ("rainbow", 3, "device")]),
+    ],
 )
 def test_a_run_stopped_again_and_again_equals_an_unbroken_one(agent, num_envs, location):
     wrapping = ["ReplayBuffer.replay_capacity = 90", "Runner.max_steps_per_episode = 12"]
@@ -184,6 +188,7 @@ def test_a_run_never_quietly_starts_again(two_iterations, lost, capsys):
     assert snapshot("run") == before
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_leaves_the_last_save_whole(
     two_iterations, reference, monkeypatch, capsys
 ):
