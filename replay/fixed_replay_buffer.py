@@ -200,7 +200,9 @@ class FixedReplayBuffer:
             size += sum(map(len, chain)) + 1
 
         columns = segments.join_columns(parts)
+        self.has_clipped = False
         if self._clip_rewards and not self._is_stacked:  # Those are sums already.
+            self.has_clipped = bool((np.abs(columns["reward"]) > 1).any())
             columns["reward"] = np.clip(columns["reward"], -1, 1)
         self._loaded, self._beginnings, self._kinds = loaded, beginnings, columns.pop("kind")
         frames = CompressedFrames(

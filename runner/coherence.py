@@ -109,7 +109,8 @@ def _analyse(path: Path, out: Path | None, options: flags.FlagValues) -> None:
     analysis = CheckpointAnalysis(run, states, results, gamma)
     basis = {"states": states.digest(), "gamma": gamma, "network": run.describe_network()}
     with writing_to(results.folder, f".{results.prefix}lock"):
-        results.begin(states, choice.source(run), basis, run.training_id())
+        overrides = [*(options.gin_files or ()), *(options.gin_bindings or ())]
+        results.begin(states, choice.source(run), basis, run.training_id(), overrides)
         table.show(analysis.run(options.checkpoint_every))
     print(f"The plot is {results.path('diagnostics.png')}")
 

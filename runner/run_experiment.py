@@ -76,6 +76,11 @@ class Runner(Plan):
             self._eval_envs = EnvFactory(self.create_eval_environment_fn)
         self.agent = self._create_agent()
         require_same_spaces(self.agent, self._eval_envs)
+        if self._eval_envs.name != self._envs.name:
+            console.warn(
+                f"The run trains on {self._envs.name} and is evaluated on {self._eval_envs.name}, "
+                "which Runner.create_eval_environment_fn makes."
+            )
         is_stock = type(self.agent) in AGENTS.values()
         if self.agent.loss_fn or self.agent.auxiliary_losses or not is_stock:
             diagnostics.require_new_names(self.agent.check_loss(), "The loss")
@@ -97,6 +102,8 @@ class Runner(Plan):
                 self._config.values[name] = repr(game or self._envs.name)
         for name in self._config.without_effect:
             console.warn(f"{name} has no effect: nothing in this run reads it.")
+        if self._origin:
+            self._origin.warn_of_other_network(self._config.values)
         if gin_state.ignored:
             console.say(f"These of Dopamine's have no effect here: {', '.join(gin_state.ignored)}.")
 
@@ -198,8 +205,9 @@ class Runner(Plan):
         if self.init_from is None and self.init_iteration != "latest":
             raise SettingError("Runner.init_iteration needs --init_from, to say of which run.")
         # A run that has been saved no longer needs the one that it started from.
+        self._origin = None
         if self.init_from is not None and not has_save(self._directory):
-            warm_start.load(
+            self._origin = warm_start.load(
                 agent,
                 Path(self.init_from),
                 self.init_iteration,
@@ -225,6 +233,7 @@ class Runner(Plan):
         return {
             "seed": self.seed,
             "replay_location": self._placement.location,
+            "init_steps": self._origin and self._origin.agent_steps,
             "settings_revision": stored_settings.REVISION,
             "protocol": self._envs.describe()
             | {"max_steps_per_episode": self.max_steps_per_episode},

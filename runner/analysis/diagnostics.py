@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -25,6 +26,12 @@ def feature_diagnostics(
     output = network(batch.states)
     if not np.isfinite(output.features).all():
         return {}
+    if len(output.features) <= output.features.shape[1]:
+        warnings.warn(
+            f"There are {len(output.features)} states and {output.features.shape[1]} features, so "
+            "the logged coherence may be trivially 1. Raise Runner.diagnostic_states.",
+            stacklevel=1,
+        )
     found = measures.feature_measures(output.features)
     return {n: found[n] for n in ("coherence", "srank")} | measures.dormancy(output.activations)
 

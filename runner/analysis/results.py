@@ -1,7 +1,7 @@
 """An analysis's folder: its output files, and a cache that a later call goes on from."""
 
 import itertools
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ from replay.disk import folders, storage
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError
 from runner.analysis.probe import Diagnosis
-from runner.analysis.states import States
+from runner.analysis.states import RANDOM, States
 from runner.output import console
 
 _CACHE_FILE = "after.{}.safetensors"  # So many iterations: 0 is before training.
@@ -36,10 +36,18 @@ class Results:
     def path(self, name: str) -> Path:
         return self.folder / f"{self.prefix}{name}"
 
-    def begin(self, states: States, source: Tree, basis: Tree, training_id: str) -> None:
+    def begin(
+        self,
+        states: States,
+        source: Tree,
+        basis: Tree,
+        training_id: str,
+        overrides: Sequence[str] = (),
+    ) -> None:
         """Saves the states, their `source`, and the `basis`: all that the results depend on.
 
         Results on another basis, or of another run, are moved aside until they are asked for.
+        `overrides` are the gin files and bindings that were given, for a report to name.
         """
         if not _has(self.path("settings.json"), "basis", basis, training_id):
             self._move_aside()
@@ -50,6 +58,7 @@ class Results:
         if not states.are_in(self.path("states.npz")):
             states.save(self.path("states.npz"))
         settings = {"source": source, "basis": basis, "training_id": training_id}
+        settings |= {"random": states.game == RANDOM, "overrides": list(map(str, overrides))}
         storage.save_json(self.path("settings.json"), settings)
 
     def _move_aside(self) -> None:

@@ -61,8 +61,7 @@ class SavedRun:
 
     def training_id(self) -> str:
         """Text that tells this run from another that had its folder, and outlasts a resume."""
-        first = self.returns[0] if self.returns else {}
-        return " ".join(str(first.get(name)) for name in _FIRST_ITERATION)
+        return training_id(self.returns)
 
     def warn_if_other_game(self, game: str | None, source: Path) -> None:
         """For a `game` that only a path suggests, or an agent whose own only a path suggests."""
@@ -223,6 +222,10 @@ def _returns(read: Callable[[], list[Tree]]) -> list[Tree]:
     except UserError as error:
         console.warn(f"{error.message} The returns are left out.")
         return []
+
+
+def training_id(rows: Sequence[Tree]) -> str:
+    return " ".join(str(rows[0].get(name) if rows else None) for name in _FIRST_ITERATION)
 
 
 def _report_unused(bindings: Iterable[str]) -> None:

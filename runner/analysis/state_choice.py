@@ -1,5 +1,6 @@
 """The choice of an analysis's states: from a file, random, of an earlier call, or from replay."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 
@@ -7,11 +8,12 @@ from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError, SettingError
 from runner.analysis import states
 from runner.analysis.results import saved_states_files
-from runner.analysis.saved_run import SavedRun
+from runner.analysis.saved_run import SavedRun, training_id
 from runner.analysis.states import States
 from runner.envs.game_names import find_game
-from runner.output import console
+from runner.output import console, metrics
 from runner.runs import replay_folder
+from runner.runs.run_directory import RunDirectory
 
 DEFAULT_COUNT = 2048
 
@@ -33,7 +35,7 @@ class StateChoice:
             return {"states": str(self.file.resolve())}
         if self.random:
             return {"debug_mode": True, "seed": self.seed}
-        return {
+        return self._replay_id() | {
             "replay_dir": self.replay_dir and str(self.replay_dir.resolve()),
             "game": run.game,
             "run_number": self.run_number,
@@ -41,6 +43,14 @@ class StateChoice:
             "replay_capacity": self.replay_capacity,
             "seed": self.seed,
         }
+
+    def _replay_id(self) -> Tree:
+        """Another run may since have taken the folder that --replay_dir names."""
+        for folder in (self.replay_dir, self.replay_dir.parent) if self.replay_dir else ():
+            if (path := RunDirectory(folder).metrics).exists():
+                with contextlib.suppress(DamagedFileError):
+                    return {"replay_id": training_id(metrics.read(path))}
+        return {}
 
     def states(self, folder: Path, run: SavedRun, *, residual: bool) -> States:
         """The states for `run`, whose earlier results are in `folder`."""

@@ -9,13 +9,20 @@ from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.errors import UserError
 from runner.analysis.table import CAVEATS
+from runner.config.plan import Plan
 
 _DIAGNOSTICS = ("coherence", "srank", "dormant_ratio_0.1")
 
 
-def series(folder: Path, rows: list[Tree], notes: list[str]) -> dict[str, np.ndarray]:
-    """What the metrics `rows` log and what `runner.coherence` found, each [iterations]."""
-    found = _columns(rows, "in training")
+def series(
+    folder: Path, rows: list[Tree], notes: list[str], inputs: dict[str, str], logged_on: int
+) -> dict[str, np.ndarray]:
+    """What the metrics `rows` log on so many states, and what `runner.coherence` found.
+
+    Each is [iterations]. `inputs` gains where each analysis took its states from.
+    """
+    count = "" if logged_on == Plan.diagnostic_states else f" on {logged_on:,} states"
+    found = _columns(rows, f"in training{count}")
     try:
         by_size = storage.numbered_files(folder / "coherence", "batch_size_{}")
     except UserError as error:
@@ -25,8 +32,15 @@ def series(folder: Path, rows: list[Tree], notes: list[str]) -> dict[str, np.nda
         path = analysis / "diagnostics.csv"
         try:
             if path.exists():
-                states = "random states" if _is_on_random_states(analysis) else "states"
-                found |= _columns(_read(path, rows, notes), f"on {size:,} {states}")
+                settings = _settings(analysis)
+                source = settings.get("source", {})
+                is_random = settings.get("random") or "debug_mode" in source
+                states = f"{size:,} {'random states' if is_random else 'states'}"
+                found |= _columns(_read(path, rows, notes), f"on {states}")
+                given = source.get("states") or source.get("replay_dir")
+                inputs[f"the analysis's {states}"] = given or "the run's own replay"
+                if (overrides := settings.get("overrides")) and (folder / "run.json").exists():
+                    notes.append(f"Flagged: {path} was made with {'; '.join(overrides)}.")
         except UserError as error:
             notes.append(f"Left out: {error.message}")
         except OSError as error:
@@ -40,11 +54,11 @@ def column(rows: list[Tree], name: str) -> np.ndarray:
     return np.array([row.get(name) for row in rows], float)  # None becomes NaN.
 
 
-def _is_on_random_states(analysis: Path) -> bool:
+def _settings(analysis: Path) -> Tree:
     if not (path := analysis / "settings.json").exists():
-        return False
+        return {}
     with storage.loaded_json(path) as settings:
-        return "debug_mode" in settings["source"]
+        return dict(settings)
 
 
 def _read(path: Path, metrics: list[Tree], notes: list[str]) -> list[Tree]:

@@ -41,6 +41,11 @@ def find(paths: Iterable[Path], played: Collection[str], notes: list[str]) -> li
         ]
     if tables := sorted({run.source for run in runs if not run.protocol}):
         notes.append(f"Taken for training returns, 1M frames an iteration: {', '.join(tables)}.")
+    late = {run.source for run in runs if np.isnan(run.series["training return"][0])}
+    notes += [
+        f"{source} has no iteration 0. If it counts from 1, its points are drawn 1M frames late."
+        for source in sorted(late)
+    ]
     return runs
 
 

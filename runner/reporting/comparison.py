@@ -111,7 +111,7 @@ def _finals(group: Group, kind: str, frames: float, notes: list[str]) -> list[Sc
                 )
                 continue
             notes.append(f"Short: {run.source} is scored at its end, after {end:,.0f} frames.")
-        elif is_aggregated and not is_short and not _SHORTFALL * at <= frames <= at / _SHORTFALL:
+        elif not is_short and not _SHORTFALL * at <= frames <= at / _SHORTFALL:
             notes.append(
                 f"{group.label} has no {kind} near {frames:,.0f} frames. Its nearest is used."
             )

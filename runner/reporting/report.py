@@ -58,6 +58,7 @@ def load_report(
         *_missing(grouped),
         *_mixed_protocols(grouped),
         *_mixed_code(grouped),
+        *_mixed_inputs(grouped),
         *_copies(grouped),
     ]
     if unscored := sorted({run.game for run in found + published} - RANDOM_AND_HUMAN.keys()):
@@ -109,6 +110,17 @@ def _mixed_protocols(grouped: list[Group]) -> Iterator[str]:
                 yield f"Mixed protocols, so scores are not comparable: {name} is {sides}."
     if len(grouped) > 1 and (unknown := [g.label for g in grouped if not g.runs[0].protocol]):
         yield f"The protocol is not recorded, and so not checked, for {'; '.join(unknown)}."
+
+
+def _mixed_inputs(grouped: list[Group]) -> Iterator[str]:
+    """Seeds may each have data of their own, so this splits no group."""
+    for group in grouped:
+        for game, seeds in group.games.items():
+            for name in sorted({name for run in seeds for name in run.inputs}):
+                found = sorted({run.inputs[name] for run in seeds if name in run.inputs})
+                if len(found) > 1:
+                    values = ", ".join(found)
+                    yield f"The seeds of {group.label} on {game} differ in {name}: {values}."
 
 
 def _mixed_code(grouped: list[Group]) -> Iterator[str]:

@@ -13,6 +13,7 @@ import numpy as np
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError, UserError
 from runner.compat import logs as dopamine_logs
+from runner.config.plan import Plan
 from runner.envs.game_names import find_game, game_in_path
 from runner.output import metrics
 from runner.reporting import analyses
@@ -59,6 +60,7 @@ class Run:
     is_published: bool = False
     state: State = "unknown"
     modules: dict[str, str] = dataclasses.field(default_factory=dict)  # Checksums of users' code.
+    inputs: dict[str, str] = dataclasses.field(default_factory=dict)  # Where its data came from.
 
 
 def find(paths: Sequence[Path], notes: list[str]) -> list[Run]:
@@ -150,13 +152,23 @@ def _levodopa_run(folder: Path, notes: list[str]) -> Run:
         for name in _PATH_SETTINGS:  # Each game and seed has its own.
             settings[name] = str(_shared_part(Path(bound.get(name, "None").strip("'")), game))
         rows, state = _rows_and_state(directory, bound, notes)
+        inputs = {name: bound[name] for name in _PATH_SETTINGS if bound.get(name, "None") != "None"}
+        if steps := description.get("init_steps"):
+            inputs["the steps of Runner.init_from"] = f"{steps:,}"
+        logged_on = int(bound.get("Runner.diagnostic_states", Plan.diagnostic_states))
+        series = _returns(rows) | analyses.series(folder, rows, notes, inputs, logged_on)
+        if (other := _other_game(game, bound)) and series.pop(
+            "evaluation return", None
+        ) is not None:
+            notes.append(f"Left out: {folder} trains on {game}, and its evaluation is on {other}.")
         return Run(
             source=str(folder),
             agent=settings.pop("create_agent.agent_name").strip("'@"),
             game=game,
             frames=np.array([float(row["frames"]) for row in rows]),
             hours=column(rows, "elapsed_seconds") / 3600,
-            series=_returns(rows) | analyses.series(folder, rows, notes),
+            series=series,
+            inputs=inputs,
             seed=int(description["seed"]),
             settings=settings,
             protocol=_protocol(protocol, bound),
@@ -200,6 +212,13 @@ def _rows_and_state(
     return rows, "unfinished"
 
 
+def _other_game(game: str, bound: dict[str, str]) -> str | None:
+    """A game that a scope gives to evaluation, and that the run does not train on."""
+    names = ("/create_atari_environment.game_name", "/create_gym_environment.environment_name")
+    games = (text.strip("'") for name, text in bound.items() if name.endswith(names))
+    return next((g for g in games if g != game and not game.startswith(f"{g}-")), None)
+
+
 def _protocol(described: Tree, bound: dict[str, str]) -> Tree:
     protocol = {name: described[name] for name in STANDARD_PROTOCOL if name in described}
     for name, value in list(protocol.items()):  # A scope gives evaluation settings of its own.
@@ -230,10 +249,10 @@ def _dopamine_run(folder: Path, origin: Path, notes: list[str]) -> Run:
         notes.append(f"{folder} is taken for {game}, after a folder above it.")
     if game is None:
         notes.append(f"The path {folder} names no Atari game, so it is shown under its own name.")
-    series = _returns(rows) | analyses.series(folder, rows, notes)
-    return Run(
-        str(folder), f"Dopamine {label}".rstrip(" ."), game or str(label), frames, hours, series
-    )
+    inputs: dict[str, str] = {}
+    series = _returns(rows) | analyses.series(folder, rows, notes, inputs, Plan.diagnostic_states)
+    agent = f"Dopamine {label}".rstrip(" .")
+    return Run(str(folder), agent, game or str(label), frames, hours, series, inputs=inputs)
 
 
 def _shared_part(path: Path, game: str | None) -> Path:

@@ -2,7 +2,7 @@
 
 import gin
 
-from agents import ReplayAgent
+from agents import RainbowAgent, ReplayAgent
 from agents.base_agent import BaseAgent
 from runner.config.plan import Plan
 from runner.envs.factory import EnvFactory
@@ -18,6 +18,9 @@ class Notices:
         # On CartPole the presets' cap is the task, as Dopamine has it.
         self._watches_cap = not (envs.is_atari or envs.name.startswith("CartPole"))
         self._watches_rewards = not envs.is_atari
+        # The sign of the returns that a distribution's support cannot hold, or 0.
+        low, high = agent.support[[0, -1]] if isinstance(agent, RainbowAgent) else (-1, 1)
+        self._unsupported_sign = int(high <= 0) - int(low >= 0)
 
     def watch(self, loop: Loop) -> None:
         agent = self._agent
@@ -26,6 +29,14 @@ class Notices:
             console.warn(
                 f"An episode of {self._name} was cut after {self._cap:,} steps, and its return "
                 "with it. Bind a larger Runner.max_steps_per_episode to let it finish."
+            )
+        sign_seen = self._unsupported_sign and (self._unsupported_sign * loop.returns > 0).any()
+        if sign_seen and not agent.eval_mode:
+            sign, end = ("negative", "vmin") if self._unsupported_sign < 0 else ("positive", "vmax")
+            self._unsupported_sign = 0
+            console.warn(
+                f"{self._name} gives {sign} returns, which the agent's support cannot hold. "
+                f"Bind a {sign} {type(agent).__name__}.{end}."
             )
         if self._watches_rewards and loop.largest_reward > 1 and not agent.eval_mode:
             self._watches_rewards = False

@@ -15,6 +15,7 @@ from replay.disk.storage import Tree
 from replay.dopamine import shards
 from replay.errors import SettingError, first_that_opens
 from replay.fixed_replay_buffer import FixedReplayBuffer
+from runner.envs.game_names import find_game
 from runner.output import console
 from runner.runs import divergence, replay_folder
 from runner.training.phase import Phase
@@ -48,6 +49,7 @@ class OfflineData:
             console.warn("Offline data is sampled uniformly, so the agent's priorities are unused.")
         self.agent = agent
         self._fraction = fraction
+        self._watches_rewards = not find_game(game)  # On Atari, clipping is the protocol.
         choice = replay_folder.choose(path, game, str(run_number))
         self._folder, found = choice.folder, shards.find_shards(choice.folder)
         first = found[min(found)]
@@ -113,6 +115,12 @@ class OfflineData:
             raise SettingError(
                 f"Bind {type(agent).__name__}.update_horizon = {dataset.update_horizon}, "
                 f"as {self._folder} has it."
+            )
+        if self._watches_rewards and dataset.has_clipped:
+            self._watches_rewards = False
+            console.warn(
+                f"The rewards in {self._folder} are clipped to ±1. Bind "
+                f"{type(agent).__name__}.clip_rewards = False to learn from them as they are."
             )
         replay_folder.require_action(dataset.largest_action(), agent, self._folder)
         console.say(f"Training on {dataset.count_transitions():,} transitions from {self._folder}")

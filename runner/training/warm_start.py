@@ -22,17 +22,28 @@ from runner.runs import divergence, saved_agent
 from runner.runs.run_directory import RunDirectory
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
     weights: Tree
     game: str | None = None  # Dopamine's checkpoints say neither this,
-    settings: dict[str, str] | None = None  # nor this.
+    settings: dict[str, str] | None = None  # nor these.
+    agent_steps: int | None = None
+
+    def warn_of_other_network(self, settings: dict[str, str]) -> None:
+        """Weights of the same shapes compute other features under other such settings."""
+        for name, theirs in (self.settings or {}).items():
+            is_networks = "Network." in name or name.endswith((".pixel_range", ".channels_first"))
+            if is_networks and settings.get(name, theirs) != theirs:
+                console.warn(
+                    f"{name} is {settings[name]}, and the weights of --init_from were trained "
+                    f"with {theirs}."
+                )
 
 
 def load(
     agent: BaseAgent, source: Path, iteration: int | str, game: str, *, fresh_head: bool
-) -> None:
+) -> Source:
     """Gives the online and target networks those weights. The optimizer starts afresh."""
-    saved, their_game, settings = _read(source, iteration)
+    saved, their_game, settings, _ = found = _read(source, iteration)
     own = agent.learner.weights()
     heads, their_heads = ({n: w[n] for n in filter(is_head, w)} for w in (own, saved))
     fits = _shapes(heads) == _shapes(their_heads) and _means_the_same(agent, settings)
@@ -53,6 +64,7 @@ def load(
         raise SettingError(f"--init_from={source}: {error.message}") from None
     if agent.has_target:
         agent.learner.sync_target()
+    return found._replace(weights={})
 
 
 def freeze_torso(agent: BaseAgent) -> None:
@@ -62,7 +74,7 @@ def freeze_torso(agent: BaseAgent) -> None:
     agent.learner.freeze([name for name in layers if not is_head(name)])
 
 
-def _read(source: Path, iteration: int | str) -> _Source:
+def _read(source: Path, iteration: int | str) -> Source:
     """No code of that run is imported."""
     if folder := dopamine_checkpoints.folder_of(source):
         files = {str(number): path for number, path in dopamine_checkpoints.find(folder).items()}
@@ -73,11 +85,11 @@ def _read(source: Path, iteration: int | str) -> _Source:
             raise SettingError(
                 f"The weights in {path} are not finite. Choose an earlier iteration."
             )
-        return _Source(weights)
+        return Source(weights)
     run = RunDirectory.existing(source)
-    params = saved_agent.read_weights(run, iteration)["params"]
-    description = run.description()
-    return _Source(params, description["protocol"]["game"], description["settings"])
+    saved, description = saved_agent.read_weights(run, iteration), run.description()
+    game = description["protocol"]["game"]
+    return Source(saved["params"], game, description["settings"], saved["agent_steps"])
 
 
 def _means_the_same(agent: BaseAgent, settings: dict[str, str] | None) -> bool:

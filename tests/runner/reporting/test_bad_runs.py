@@ -200,3 +200,13 @@ def test_a_run_is_scored_though_its_weights_or_analyses_cannot_be_read(name, mon
     (write_setting("good", 1)[0] / name).mkdir()
     refuse(monkeypatch, (Path, "iterdir"), name)
     assert len(load_report(["runs"]).comparisons[TRAINING].finals) == 4
+
+
+def test_datasets_that_differ_a_far_point_and_a_table_counted_from_1_are_named():
+    for seed, data in enumerate(["'data/100'", "'data/1000'"]):
+        write_run(Path("runs", str(seed)), "Cart", seed, [1, 2], {"Runner.replay_dir": data})
+    Path("Cart.csv").write_text("Iteration,Value,Agent\n1,0,A\n2,5,A\n")
+    notes = "\n".join(load_report(["runs"], ["Cart.csv"], frames=200).notes)
+    assert "differ in Runner.replay_dir: 'data/100', 'data/1000'" in notes
+    assert "dqn has no training return near 200 frames" in notes
+    assert "Cart.csv has no iteration 0" in notes

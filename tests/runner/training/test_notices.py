@@ -1,6 +1,7 @@
 """What would give a wrong number is stopped, or named with the binding that mends it."""
 
 import json
+import shutil
 from pathlib import Path
 
 import jax
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 
 from replay.errors import SettingError
-from runner import train
+from runner import coherence, train
+from runner.reporting import load_report
 from runner.run_experiment import create_runner, load_agent, load_gin_configs
 from tests.helpers import (
     TINY_CARTPOLE,
@@ -107,3 +109,63 @@ def test_a_run_goes_on_from_an_agent_that_was_loaded_into_it():
     runner.agent.load("saved")
     with pytest.raises(SettingError, match="whose save would replace the agent that was loaded"):
         runner.run_experiment()
+
+
+def test_clipping_a_dataset_is_named(capsys):
+    keeping = ["DQNAgent.clip_rewards = False", "Runner.keep_replay = True"]
+    train_cartpole("data", *DOUBLED, *keeping)
+    offline = [*DOUBLED, "DQNAgent.clip_rewards = True", "Runner.replay_dir = 'data'"]
+    train_cartpole("run", *offline)
+    assert capsys.readouterr().err.count("replay are clipped to ±1") == 1
+
+
+def test_a_support_without_the_returns_and_too_few_states_are_named(capsys):
+    bindings = ["Runner.diagnostics = [@feature_diagnostics]", "Runner.diagnostic_states = 8"]
+    flags = cartpole_flags("run", "Runner.num_iterations = 1", *bindings, agent="rainbow")
+    assert train.main([*flags, "--game=Acrobot-v1"]) == 0
+    error = capsys.readouterr().err
+    assert error.count("Bind a negative RainbowAgent.vmin") == 1
+    assert "There are 8 states and 16 features" in error
+    assert "coherence in training on 8 states" in load_report(["run"]).curves
+
+
+def test_evaluation_on_another_game_is_named_and_is_not_that_games_score(capsys):
+    other = ["Runner.create_eval_environment_fn = @eval/create_gym_environment"]
+    train_cartpole("run", *other, "eval/create_gym_environment.environment_name = 'CartPole-v0'")
+    assert "trains on CartPole-v1 and is evaluated on CartPole-v0" in capsys.readouterr().err
+    report = load_report(["run"])
+    assert list(report.curves) == ["training return"]
+    assert any("its evaluation is on CartPole-v0" in note for note in report.notes)
+
+
+def test_what_differs_in_the_weights_that_runs_start_from_is_named(capsys):
+    one, raw = "Runner.num_iterations = 1", "MLPNetwork.input_bounds = None"
+    for seed in (1, 2):
+        train_cartpole("source", raw, f"Runner.num_iterations = {seed}")
+        train_cartpole(f"runs/{seed}", one, "Runner.init_from = 'source'", f"Runner.seed = {seed}")
+    assert "the weights of --init_from were trained with None" in capsys.readouterr().err
+    assert any("differ in the steps of Runner.init_from" in n for n in load_report(["runs"]).notes)
+
+
+def test_an_analysis_is_reported_with_how_it_was_made(monkeypatch):
+    monkeypatch.setattr("runner.analysis.plot.save", lambda *_: None)
+
+    def analysed(run, *flags):
+        assert coherence.main([f"--checkpoint_dir={run}", "--batch_size=32", *flags]) == 0
+        return Path(run, "coherence/batch_size_32/states.npz").read_bytes()
+
+    runs = [train_cartpole(f"runs/{seed}", f"Runner.seed = {seed}") for seed in (0, 1)]
+    shutil.copytree(runs[0], "data")
+    first = analysed(runs[0], "--replay_dir=data")
+    shutil.rmtree("data")
+    shutil.copytree(runs[1], "data")
+    assert analysed(runs[0], "--replay_dir=data") != first
+
+    analysed(runs[1], "--gin_bindings=MLPNetwork.input_bounds=None")
+    notes = "\n".join(load_report(["runs"]).notes)
+    assert "was made with MLPNetwork.input_bounds=None" in notes
+    assert "differ in the analysis's 32 states" in notes
+
+    analysed("data", "--debug_mode")
+    analysed(runs[1], "--states=data/coherence/batch_size_32/states.npz")
+    assert "coherence on 32 random states" in load_report(["runs"]).curves
