@@ -57,7 +57,7 @@ class Results:
                     break
         if not states.are_in(self.path("states.npz")):
             states.save(self.path("states.npz"))
-        settings = {"source": source, "basis": basis, "training_id": training_id}
+        settings: Tree = {"source": source, "basis": basis, "training_id": training_id}
         settings |= {"random": states.game == RANDOM, "overrides": list(map(str, overrides))}
         storage.save_json(self.path("settings.json"), settings)
 
