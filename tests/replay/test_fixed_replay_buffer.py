@@ -84,6 +84,7 @@ def test_kept_segments_hold_every_transition_and_episode_across_their_seams(tmp_
     assert any(e.cut for e in episodes)
 
 
+@pytest.mark.slow
 def test_keep_replay_turns_a_run_into_a_dataset_of_all_its_episodes():
     run = train_cartpole("run", "Runner.keep_replay = True", "ReplayBuffer.replay_capacity = 30")
     replay = FixedReplayBuffer(run / "replay", None, (4,), 1, 10, 8, observation_dtype=np.float32)

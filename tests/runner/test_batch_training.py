@@ -127,6 +127,7 @@ class Chain(gymnasium.Env):
         return np.eye(self.SIZE + 1, dtype=np.float32)[self.state]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("episodic", [True, False])
 @pytest.mark.parametrize(
     ("agent_type", "settings", "episodes", "needed"),

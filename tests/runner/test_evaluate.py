@@ -149,6 +149,7 @@ def test_a_failure_of_ffmpeg_is_an_error(monkeypatch):
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_record_holds_the_scored_episodes_with_returns_and_estimates(capsys):
     run = train_cartpole(
         "run",

@@ -213,6 +213,7 @@ def test_a_strangers_code_is_imported_only_when_asked(place, capsys, monkeypatch
     assert Path("imported").exists()
 
 
+@pytest.mark.slow
 def test_a_module_beside_the_gin_file_is_found_by_the_runs_config_and_its_edit_is_named(capsys):
     Path("project").mkdir()
     Path("project/mine.gin").write_text(f"{mine(SCHEDULE)}\nDQNAgent.epsilon_fn = @half")
@@ -225,6 +226,7 @@ def test_a_module_beside_the_gin_file_is_found_by_the_runs_config_and_its_edit_i
     assert "mine.py has changed since run was trained" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_users_optimizer_and_layer_names_survive_a_resume():
     module = mine("""
 import optax
@@ -289,6 +291,7 @@ def test_training_past_the_end_of_annealing_is_named(capsys):
     assert "The learning rate is 0 from update 10" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_diagnostics_change_nothing_else():
     logged = train_cartpole(
         "logged", "Runner.diagnostics = [@feature_diagnostics]", agent="rainbow"
@@ -313,6 +316,7 @@ def test_a_run_starts_from_a_chosen_iteration_and_outlives_its_source():
     assert train.main(["--gin_files=run/config.gin", "--gin_bindings=Runner.num_iterations=2"]) == 0
 
 
+@pytest.mark.slow
 def test_another_agent_gets_a_fresh_head_on_a_torso_that_stays_frozen(capsys):
     train_cartpole("source")
     changes = ["create_optimizer.weight_decay = 1", "Runner.interventions = [@Resets]"]

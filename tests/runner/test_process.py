@@ -23,6 +23,7 @@ thread.join()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Other allocators are left alone.")
 def test_an_agents_scratch_memory_is_not_faulted_in_again():
     build = "from runner.process import prepare_process; prepare_process()"

@@ -19,6 +19,7 @@ from tests.helpers import (
 )
 
 
+@pytest.mark.slow
 def test_debug_on_real_atari_goes_through_every_phase():
     small = [
         "--gin_bindings=import tests.parts",
@@ -101,6 +102,7 @@ def test_a_run_depends_on_its_seed_and_has_a_default_directory():
     assert first["weights.init.safetensors"] != second["weights.init.safetensors"]
 
 
+@pytest.mark.slow
 def test_equal_steps_give_equal_updates_with_any_number_of_environments():
     counts = set()
     for num_envs in (1, 3, 64):

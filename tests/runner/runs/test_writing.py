@@ -113,6 +113,7 @@ def interruption():
     Interruption.countdown = None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "stride"),
     [

@@ -79,6 +79,7 @@ def test_ctrl_c_saves_the_runs_that_are_going_and_starts_no_more(capsys):
     assert states(capsys).endswith("1 stopped, 2 not started\n")
 
 
+@pytest.mark.slow
 def test_one_failure_stops_no_other_and_its_error_is_shown(capsys):
     Path("fragile.py").write_text(
         "import gin\n@gin.configurable\ndef schedule(*_, name=''):\n"

@@ -67,6 +67,7 @@ def test_where_chunks_end_changes_nothing(case, optimised):
     assert 170 in lengths and min(lengths) < 170
 
 
+@pytest.mark.slow
 def test_slow_steps_come_in_short_chunks_so_that_a_signal_is_heard(monkeypatch):
     """By this clock a step takes a fifth of what a chunk may."""
     lengths, play_chunk, now = [], BaseAgent.play_chunk, time.perf_counter()

@@ -138,6 +138,7 @@ def test_evaluation_on_another_game_is_named_and_is_not_that_games_score(capsys)
     assert any("its evaluation is on CartPole-v0" in note for note in report.notes)
 
 
+@pytest.mark.slow
 def test_what_differs_in_the_weights_that_runs_start_from_is_named(capsys):
     one, raw = "Runner.num_iterations = 1", "MLPNetwork.input_bounds = None"
     for seed in (1, 2):
@@ -147,6 +148,7 @@ def test_what_differs_in_the_weights_that_runs_start_from_is_named(capsys):
     assert any("differ in the steps of Runner.init_from" in n for n in load_report(["runs"]).notes)
 
 
+@pytest.mark.slow
 def test_an_analysis_is_reported_with_how_it_was_made(monkeypatch):
     monkeypatch.setattr("runner.analysis.plot.save", lambda *_: None)
 
