@@ -1,4 +1,4 @@
-"""What defines an agent: its settings, its outputs and its loss. `base_agent.py` runs it."""
+"""What defines an agent: its settings, its outputs and its loss. `running.py` runs it."""
 
 import abc
 import dataclasses

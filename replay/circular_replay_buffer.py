@@ -14,8 +14,8 @@ from replay.core.rings import Rings
 from replay.core.row_index import Change, RowIndex
 from replay.core.transitions import FINAL, PADDING, STEP, TERMINAL, ReplayElement
 from replay.disk.storage import PathLike, Tree
-from replay.dopamine import interchange
-from replay.dopamine.interchange import CHECKPOINT_DURATION
+from replay.dopamine import whole_buffer
+from replay.dopamine.interchange import CHECKPOINT_DURATION, Shard
 from replay.errors import SettingError
 
 __all__ = ["CHECKPOINT_DURATION", "ReplayBuffer", "ReplayElement"]
@@ -311,72 +311,42 @@ class ReplayBuffer:
         count = min(count, *map(len, found))
         return np.stack([slots[len(slots) - count :] for slots in found], axis=1)
 
-    # Whole-buffer files, in Dopamine's format.
+    # Saving. `whole_buffer` has Dopamine's files.
 
     def save(self, checkpoint_dir: PathLike, iteration_number: int) -> None:
         """Writes a gzip per array and public attribute, then removes an old iteration's."""
-        extras = self._optional_files()
-        interchange.write(Path(checkpoint_dir), iteration_number, self._files() | extras)
+        whole_buffer.write(Path(checkpoint_dir), iteration_number, self._contents())
 
     def load(self, checkpoint_dir: PathLike, suffix: int | str, *, trusted: bool = False) -> None:
         """Adopts what `save` wrote, or on any error nothing.
 
         Pickles go through an allow-list, unless `trusted`.
         """
-        shard = interchange.Shard(Path(checkpoint_dir), suffix, trusted=trusted)
-        shard.require(self._files())
-        self._adopt(shard, {name: shard.read(name) for name in self._files()})
-
-    def _files(self) -> dict[str, Any]:
-        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        columns = {interchange.column_file(name): column for name, column in self._store.items()}
-        return public | columns | {"add_count": np.array(self.add_count)}
-
-    def _optional_files(self) -> dict[str, Any]:
-        """What only some buffers need. None where this one does not."""
-        timeouts = set(np.flatnonzero(self._index.kinds == FINAL).tolist())
-        return {
-            interchange.EPISODE_ENDS: timeouts or None,
-            interchange.STREAM_COUNTS: self._rings.counts if len(self._rings) > 1 else None,
-        }
-
-    def _adopt(self, shard: interchange.Shard, files: dict[str, Any]) -> None:
-        counts, episode_ends = shard.stream_counts(), shard.episode_ends()
-        store = {name: files.pop(interchange.column_file(name)) for name in self._store}
-        vars(self).update(files, add_count=int(counts.sum()), _store=store)
-        self._reset_index()
-        self._misfit = self._describe_misfit(len(counts))
+        shard = Shard(Path(checkpoint_dir), suffix, trusted=trusted)
+        self._adopt(whole_buffer.read(shard, self._contents()))
         if self._misfit:
-            warnings.warn(self._misfit, stacklevel=3)
-            return
+            warnings.warn(self._misfit, stacklevel=2)
 
-        self._rings.counts[:] = counts
-        timeouts = np.isin(np.arange(self._num_slots), episode_ends)
-        for stream, (start, stop) in enumerate(zip(self._rings.oldest, counts, strict=True)):
-            slots = self._rings.slots(stream, start, stop)
-            self._index.kinds[slots] = transitions.infer_kinds(
-                store["terminal"][slots],
-                timeouts[slots],
-                self._stack_size,
-                from_beginning=not start,
+    def _contents(self) -> whole_buffer.Contents:
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        timeouts = np.flatnonzero(self._index.kinds == FINAL)
+        return whole_buffer.Contents(public, self._store, self._rings.counts, timeouts)
+
+    def _adopt(self, saved: whole_buffer.Contents) -> None:
+        vars(self).update(saved.attributes, add_count=int(saved.counts.sum()), _store=saved.columns)
+        self._reset_index()
+        self._misfit = saved.misfit(self._elements, self._rings)
+        if self._misfit:
+            return
+        self._rings.counts[:] = saved.counts
+        for stream, start in enumerate(self._rings.oldest):
+            slots = self._rings.slots(stream, start, saved.counts[stream])
+            self._index.kinds[slots] = saved.kinds(
+                slots, self._stack_size, from_beginning=not start
             )
         if self._compress:
-            dense = store["observation"]
-            store["observation"] = self._frame_column(frames.compress(dense), dense.dtype)
-
-    def _describe_misfit(self, num_streams: int) -> str | None:
-        if num_streams != len(self._rings):
-            return (
-                f"The loaded replay has {num_streams} streams, and this buffer {len(self._rings)}."
-            )
-        for name, shape, _ in self._elements:
-            found, expected = np.shape(self._store[name]), (self._num_slots, *shape)
-            if found != expected:
-                return (
-                    f"The loaded {name} array has shape {found}, and this buffer needs {expected}. "
-                    "Load it into a buffer with the capacity and shapes that it was saved with."
-                )
-        return None
+            dense = self._store["observation"]
+            self._store["observation"] = self._frame_column(frames.compress(dense), dense.dtype)
 
     def _require_fit(self) -> None:
         if self._misfit:
@@ -404,14 +374,11 @@ class ReplayBuffer:
         return self._store | {"observation": observations.references, "kind": self._index.kinds}
 
     def _state(self) -> Tree:
-        rows = {"counts": self._rings.counts.copy(), "forgotten": self._rings.forgotten.copy()}
-        return rows | {"rng": self._rng.bit_generator.state}
+        return self._rings.state() | {"rng": self._rng.bit_generator.state}
 
     def _load_state(self, state: Tree) -> None:
-        """Completes a new buffer whose rows have been put back."""
+        """Completes a new buffer whose rings and rows have been put back."""
         self._rng.bit_generator.state = state["rng"]
-        self._rings.counts[:] = state["counts"]
-        self._rings.forgotten[:] = state.get("forgotten", 0)
         self.add_count = int(state["counts"].sum())
         self._update_invalid_range()
         self._index_new_rows()

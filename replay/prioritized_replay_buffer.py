@@ -10,7 +10,7 @@ from replay.core.priorities import PriorityRule
 from replay.core.row_index import Change
 from replay.core.sum_tree import SumTree
 from replay.disk.storage import Tree
-from replay.dopamine import interchange
+from replay.dopamine.whole_buffer import Contents
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
@@ -64,16 +64,15 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         priorities = np.where(change.is_new, self._max_priority, self._tree.leaves[change.slots])
         self._tree.set(change.slots, priorities * change.valid)
 
-    def _optional_files(self) -> dict[str, Any]:
-        self._index_new_rows()
-        priorities = np.append(self._tree.leaves, self._max_priority)
-        return super()._optional_files() | {interchange.PRIORITIES: priorities}
+    def _contents(self) -> Contents:
+        if not self._misfit:  # After a load that did not fit, another must still be possible.
+            self._index_new_rows()
+        return super()._contents()._replace(priorities=(self._tree.leaves, self._max_priority))
 
-    def _adopt(self, shard: interchange.Shard, files: dict[str, Any]) -> None:
-        saved = shard.priorities()
-        super()._adopt(shard, files)
-        if saved and not self._misfit:
-            self.restore_priorities(*saved)
+    def _adopt(self, saved: Contents) -> None:
+        super()._adopt(saved)
+        if saved.priorities and not self._misfit:
+            self.restore_priorities(*saved.priorities)
 
     def _state(self) -> Tree:
         self._index_new_rows()

@@ -127,9 +127,9 @@ class Collection:
             raise SettingError("\n".join(lines))
 
     def _save(self, loop: Loop, rule: ExactTrainingSteps) -> None:
-        state = {
+        state: Tree = {
             "replay": self._archive.save(self._replay),
-            "actor": self._agent.state(None)["evaluation_actor"],
+            "actor": self._agent.evaluation_actor.saved_state(),
             "games": loop.state(),
             "rule": dataclasses.asdict(rule),
         }
@@ -141,7 +141,7 @@ class Collection:
             return ExactTrainingSteps(0)
         state = storage.load_tree(self._folder / _STATE)
         self._archive.restore(self._replay, state["replay"])
-        self._agent.load_state(self._agent.state(None) | {"evaluation_actor": state["actor"]}, None)
+        self._agent.evaluation_actor.load_state(state["actor"])
         if not loop.restore(state["games"]):
             raise SettingError(
                 f"{self._envs.name} did not repeat its saved games, so {self._folder} cannot go "

@@ -137,8 +137,7 @@ class Runner(Plan):
             if not directory.run_json.exists():
                 directory.describe(description, self.config)
             hold.watch(directory.run_json.name)  # `rm -r run/*` leaves the folder and its lock.
-            # Saves hold the plural for any count, and a resume compares that text.
-            device = description["device"].replace(" 1 cores", " 1 core")
+            device = resources.device_name(description)
             games = ", ".join(stage.training.task for stage in self._curriculum.stages)
             console.say(
                 f"{type(self.agent).__name__} on {games}, seed {self.seed}, "

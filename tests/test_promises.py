@@ -14,7 +14,7 @@ from agents.config import gin_state
 from agents.networks import NatureNetwork
 from replay import released_modules
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from runner import coherence, evaluate, train
+from runner import coherence, collect, evaluate, train
 from runner.run_experiment import load_gin_configs
 from tests.helpers import metrics
 
@@ -100,10 +100,11 @@ def test_a_rollout_and_an_interventions_memory_of_format_1_are_resumed(capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "step", "updates"), [("format_2", 250, [15, 40, 65]), ("format_2_ppo", 90, [2, 4])]
+    ("name", "step", "updates"),
+    [("format_2", 250, [15, 40, 65]), ("format_2_ppo", 90, [2, 4]), ("format_2_minatar", 70, [10, 60])],
 )
 def test_a_run_of_format_2_is_resumed_and_evaluated(name, step, updates, capsys):
-    """Those of format 1 again, with the replay on the device, and stopped at the same steps."""
+    """Those of format 1 again, with the replay on the device, and an environment in JAX."""
     stored = metrics(shutil.copytree(HERE / "stored_runs" / name, "run"))
     assert train.main(["--gin_files=run/config.gin"]) == 0
     errors = capsys.readouterr().err
@@ -113,3 +114,21 @@ def test_a_run_of_format_2_is_resumed_and_evaluated(name, step, updates, capsys)
     assert metrics("run")[:-1] == stored
     assert [row["updates"] for row in metrics("run")] == updates
     assert evaluate.main(["--checkpoint_dir=run", "--episodes=1"]) == 0
+
+
+def test_a_kept_state_a_fork_and_a_dataset_of_format_2_go_on(capsys):
+    """The fork has its own seed, and was stopped 20 steps after its parent's first iteration."""
+    shutil.copytree(HERE / "stored_runs" / "format_2_forks", ".", dirs_exist_ok=True)
+    assert train.main(["--gin_files=fork/config.gin"]) == 0
+    assert train.main(["--fork_from=parent", "--fork_iteration=0", "--base_dir=again"]) == 0
+    assert collect.main(["--checkpoint_dir=parent", "--steps=60", "--out=dataset"]) == 0
+    errors = capsys.readouterr().err
+    for place in ("in iteration 1, at step 70.", "in iteration 1, at step 50.", "at step 40."):
+        assert f"Resuming {place}" in errors
+    for run in ("fork", "again"):
+        assert metrics(run)[0] == metrics("parent")[0]
+        assert [row["updates"] for row in metrics(run)] == [2, 15]
+    dataset = FixedReplayBuffer(
+        "dataset/replay", None, (4,), 1, 1, 1, observation_dtype=np.float32, num_buffers=9
+    )
+    assert sum(len(episode.actions) for episode in dataset.episodes()) == 60

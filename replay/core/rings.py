@@ -22,6 +22,12 @@ class Rings:
         """The number of each stream's oldest row that has not been overwritten or forgotten."""
         return np.maximum(self.counts - self.size, self.forgotten)
 
+    def state(self) -> dict[str, np.ndarray]:
+        return {"counts": self.counts.copy(), "forgotten": self.forgotten.copy()}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.counts[:], self.forgotten[:] = state["counts"], state.get("forgotten", 0)
+
     def slot(self, stream: Any, row: Any) -> Any:
         """For one stream and row, or arrays of them."""
         return stream * self.size + row % self.size

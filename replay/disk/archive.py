@@ -50,8 +50,7 @@ class ReplayArchive:
     def restore(self, buffer: ReplayBuffer, saved: Tree, *, skip_damage: bool = False) -> None:
         """Fills a new buffer. With `skip_damage`, it goes on without an unreadable segment."""
         rings, columns = buffer._rings, buffer._raw_columns()
-        counts = saved["buffer"]["counts"]
-        oldest = np.maximum(counts - rings.size, saved["buffer"].get("forgotten", 0))
+        rings.load_state(saved["buffer"])
         live = []
         for entry in saved["live"]:
             try:
@@ -63,12 +62,12 @@ class ReplayArchive:
                 continue
             live.append(entry)
             for env, whole in enumerate(segment.trajectories):
-                trajectory = whole.since(oldest[env])
+                trajectory = whole.since(rings.oldest[env])
                 slots = rings.slots(env, trajectory.start, trajectory.stop)
                 for name, column in columns.items():
                     column[slots] = trajectory.columns[name]
         buffer._load_state(saved["buffer"])
-        self._live, self._written = live, counts.copy()
+        self._live, self._written = live, rings.counts.copy()
         self._kept = sorted(files_named(saved)) if self._keep else list(saved["kept"])
 
     def prune(self, named: Collection[str]) -> None:

@@ -23,14 +23,13 @@ from runner.analysis import batch_record
 from runner.compat import checkpoints as dopamine_checkpoints
 from runner.compat import logs as dopamine_logs
 from runner.config import gin_files, resolved_config
-from runner.envs import atari_lib, game_names, gym_lib
+from runner.envs import atari_lib, game_names, gym_lib, tasks
 from runner.envs.factory import EnvFactory
 from runner.output import console, metrics
 from runner.runs import divergence, saved_agent
 from runner.runs.run_directory import RunDirectory
 
 BEFORE_TRAINING = -1
-VARIANT = ("mode", "difficulty")
 
 # Beside a network's own settings, only these change what the analysis finds.
 _AFFECT_FEATURES = ("network", "stack_size", "num_atoms", "vmin", "vmax", "input_bounds")
@@ -163,13 +162,13 @@ def _levodopa_run(path: Path) -> RunDirectory | None:
 def _open_levodopa_run(run: RunDirectory, flags: RunFlags) -> SavedRun:
     description = run.description()
     protocol, own = description["protocol"], description["settings"]
-    tasks = list(dict.fromkeys(protocol.get("tasks") or ()))
-    games = list(dict.fromkeys([protocol["game"], *(task.partition(":")[0] for task in tasks)]))
+    cycle = list(dict.fromkeys(protocol.get("tasks") or ()))
+    games = list(dict.fromkeys([protocol["game"], *map(tasks.game_of, cycle)]))
     named = [game for game in games if not flags.game or game_names.same_game(flags.game, game)]
     if not named:
         played = ", ".join(games)
         raise SettingError(f"--game is {flags.game}, and the run in {run.root} played {played}.")
-    game = named[0] if len(named) == 1 or not tasks else None
+    game = named[0] if len(named) == 1 or not cycle else None
     game_names.require_protocol(flags.game or "", protocol)
     with saved_agent.configured_as(
         run, flags.gin_files, flags.gin_bindings, trust_code=flags.trust_code
@@ -210,21 +209,16 @@ def _open_levodopa_run(run: RunDirectory, flags: RunFlags) -> SavedRun:
         dataset=Path(dataset) if dataset else batch_record.replay_of(run, description),
         dataset_run=own.get("OfflineData.run_number", "").strip("'"),
         gamma=agent.gamma,
-        title=_title(agent, description, tasks),
+        title=_title(agent, description, cycle),
         fork=description.get("fork"),
     )
 
 
-def _title(agent: BaseAgent, description: Tree, tasks: list[str]) -> str:
+def _title(agent: BaseAgent, description: Tree, cycle: list[str]) -> str:
     name = description.get("preset") or type(agent).__name__.removesuffix("Agent")
     fork = f", fork at {description['fork']['iteration']}," if description.get("fork") else ""
-    return f"{name}{fork} on {', '.join(tasks) or variant(description['protocol'])}"
-
-
-def variant(protocol: Tree) -> str:
-    """The game, with its mode and difficulty if it has any, as a task names them."""
-    own = [f"{name}={protocol[name]}" for name in VARIANT if protocol.get(name) is not None]
-    return f"{protocol['game']}:{','.join(own)}" if own else str(protocol["game"])
+    played = ", ".join(cycle) or tasks.of_protocol(description["protocol"]).label
+    return f"{name}{fork} on {played}"
 
 
 def _read_weights(path: Path) -> Tree:

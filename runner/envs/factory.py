@@ -58,7 +58,7 @@ class EnvFactory:
         self.num_actions = spaces.flatdim(self.action_space)
         self.is_atari, self.is_jax = self._atari is not None, self._jax is not None
         variant = (self._atari.mode, self._atari.difficulty) if self._atari else (None, None)
-        self.task = Task(self.name, *variant).label(self.name)  # As `Runner.tasks` spells it.
+        self.task = Task(self.name, *variant).label  # As `Runner.tasks` spells it.
         if task:
             self._require_made(task)
 

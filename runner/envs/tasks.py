@@ -6,11 +6,12 @@ It is no gin binding, so that it reaches through a user's wrappers and scopes, a
 import contextlib
 import contextvars
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from replay.errors import SettingError
 
+VARIANT = ("mode", "difficulty")
 _OPTION = r"\s*(mode|difficulty)\s*=\s*([0-9]{1,9})\s*"
 
 
@@ -20,11 +21,12 @@ class Task(NamedTuple):
     difficulty: int | None = None
     among_other_games: bool = False  # The games then need one set of actions.
 
-    def label(self, game: str) -> str:
-        """The task as it is written, with the game's own name."""
-        options = {"mode": self.mode, "difficulty": self.difficulty}
+    @property
+    def label(self) -> str:
+        """The task as it is written."""
+        options = {name: getattr(self, name) for name in VARIANT}
         given = ",".join(f"{name}={value}" for name, value in options.items() if value is not None)
-        return f"{game}:{given}" if given else game
+        return f"{self.game}:{given}" if given else self.game
 
 
 _in_force: contextvars.ContextVar[Task | None] = contextvars.ContextVar("task", default=None)
@@ -37,6 +39,16 @@ def parse(texts: Sequence[str]) -> list[Task]:
     found = list(map(_one, texts))
     games = {re.sub(r"[\W_]", "", task.game.lower()) for task in found}
     return [task._replace(among_other_games=len(games) > 1) for task in found]
+
+
+def of_protocol(protocol: Mapping[str, Any]) -> Task:
+    """From a run's protocol, as run.json has it."""
+    return Task(str(protocol["game"]), protocol.get("mode"), protocol.get("difficulty"))
+
+
+def game_of(label: str) -> str:
+    """The game in a `Task.label`. A user's environment may have any name, colons and all."""
+    return re.split(":(?:mode|difficulty)=", label)[0]
 
 
 def _one(text: str) -> Task:

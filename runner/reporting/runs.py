@@ -13,10 +13,10 @@ from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError, UserError
 from runner.analysis import batch_record
-from runner.analysis.saved_run import VARIANT, variant
 from runner.compat import logs as dopamine_logs
 from runner.config.plan import Plan
 from runner.envs.game_names import ROM_IDS, game_in_path
+from runner.envs.tasks import VARIANT, of_protocol
 from runner.output import metrics
 from runner.reporting import analyses, atari100k
 from runner.reporting.analyses import column
@@ -190,7 +190,7 @@ def _game(protocol: Tree) -> str:
         return " \N{RIGHTWARDS ARROW} ".join(tasks)
     if tasks and ":" in tasks[0]:
         return str(tasks[0])
-    game = variant(protocol)
+    game = of_protocol(protocol).label
     return f"{game} (not Atari)" if game in ROM_IDS and "sticky_actions" not in protocol else game
 
 

@@ -117,9 +117,16 @@ def share_newest(source: RunDirectory, target: RunDirectory, iteration: int) -> 
     """Makes the newest save of `source`, which ends that iteration, the first of `target`."""
     checkpoints = Checkpoints(source)
     state = checkpoints.load_newest(lambda _: None)
-    if not state or len(state["rows"]) != iteration + 1 or state["training"]["rule"]:
+    if iteration_ended(state) != iteration:
         raise MissingFileError(f"{source.root} has gone on, and no longer has that state.")
     checkpoints.share_with(target)
+
+
+def iteration_ended(state: Tree | None) -> int | None:
+    """The iteration at whose end the state was saved, or None if it was saved elsewhere."""
+    if not state or not state["rows"] or state["training"]["rule"]:
+        return None
+    return len(state["rows"]) - 1
 
 
 def read_newest(directory: RunDirectory) -> Tree | None:

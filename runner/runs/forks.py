@@ -38,8 +38,8 @@ def state_after(run: RunDirectory, iteration: int | None) -> Tree:
     newest = None
     with contextlib.suppress(UserError):
         newest = checkpoints.read_newest(run)
-    if newest and newest["rows"] and newest["training"]["rule"] is None:  # Between iterations.
-        if iteration in (None, last := len(newest["rows"]) - 1):
+    if newest and (last := checkpoints.iteration_ended(newest)) is not None:
+        if iteration in (None, last):
             return newest
         kept = sorted({*kept, last})
     if iteration is None and kept:

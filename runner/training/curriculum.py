@@ -26,36 +26,32 @@ class Curriculum:
     """A run without `Runner.tasks` has one stage."""
 
     def __init__(self, plan: Plan) -> None:
-        self._iterations_per_task = plan.iterations_per_task
+        self._iterations_per_task, self._has_tasks = plan.iterations_per_task, bool(plan.tasks)
         for name in _NEED_TASKS:
             if not plan.tasks and getattr(plan, name) not in (getattr(Plan, name), []):
                 raise SettingError(f"Runner.{name} needs Runner.tasks, such as ['Boxing'].")
         if plan.tasks and plan.replay_dir:
             raise SettingError("An offline run has one dataset, so it cannot take Runner.tasks.")
-        count = len(tasks.parse(plan.tasks))
+        count = len(tasks.parse(plan.tasks)) or 1
         tasks.parse(plan.evaluated_tasks)  # Each list is checked before they are joined.
-        parsed: Sequence[tasks.Task | None] = tasks.parse([*plan.tasks, *plan.evaluated_tasks]) or [
-            None
-        ]
+        parsed: Sequence[tasks.Task | None]
+        parsed = tasks.parse([*plan.tasks, *plan.evaluated_tasks]) or [None]
 
         def stage(task: tasks.Task | None) -> Stage:
-            training, create = (
-                EnvFactory(plan.create_environment_fn, task),
-                plan.create_eval_environment_fn,
-            )
+            training = EnvFactory(plan.create_environment_fn, task)
+            create = plan.create_eval_environment_fn
             return Stage(training, EnvFactory(create, task) if create else training)
 
         by_task = {task: stage(task) for task in dict.fromkeys(parsed)}
-        self.stages = [by_task[task] for task in parsed[: count or 1]]
-        evaluated = (by_task[task].evaluation for task in parsed[count or 1 :])
+        self.stages = [by_task[task] for task in parsed[:count]]
+        evaluated = (by_task[task].evaluation for task in parsed[count:])
         self.also_evaluated = {envs.task: envs for envs in evaluated}
         self.environments = [envs for each in by_task.values() for envs in each]
         self.first = self.stages[0].training
-        self.has_tasks = bool(count)
 
     def at(self, iteration: int) -> Stage:
         return self.stages[iteration // self._iterations_per_task % len(self.stages)]
 
     def describe(self) -> Tree:
-        cycle = {"tasks": [stage.training.task for stage in self.stages]} if self.has_tasks else {}
+        cycle = {"tasks": [stage.training.task for stage in self.stages]} if self._has_tasks else {}
         return self.first.describe() | cycle

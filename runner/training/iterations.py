@@ -10,6 +10,7 @@ from agents.intervener import Intervener
 from agents.protocols import Intervention
 from replay.disk.storage import Tree
 from runner.config.plan import Plan
+from runner.envs import tasks
 from runner.envs.factory import EnvFactory
 from runner.runs.history import History
 from runner.training.curriculum import Curriculum, Stage
@@ -61,7 +62,7 @@ class Iterations:
     @property
     def game(self) -> str | None:
         """That of the latest training steps."""
-        return self._task.partition(":mode=")[0].partition(":difficulty=")[0] or None
+        return tasks.game_of(self._task) or None
 
     def close(self) -> None:
         for phase in (self.training, self.evaluation, *self._others.values()):

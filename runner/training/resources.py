@@ -41,8 +41,13 @@ def describe_machine() -> Tree:
     return {"device": f"{device.platform} ({kind})", "versions": versions}
 
 
+def device_name(machine: Tree) -> str:
+    """Saves hold the plural for any count of cores, and earlier releases compare that text."""
+    return machine["device"].replace(" 1 cores", " 1 core")
+
+
 def machine_changes(then: Tree, now: Tree) -> list[str]:
-    before, after = ({"device": m["device"], **m["versions"]} for m in (then, now))
+    before, after = ({"device": device_name(m), **m["versions"]} for m in (then, now))
     return [
         f"{n} {before.get(n)} is now {value}"
         for n, value in after.items()

@@ -1,6 +1,7 @@
 """How far a run is, in words."""
 
 import collections
+import math
 
 import numpy as np
 
@@ -37,7 +38,7 @@ class RunStatus:
             f"Iteration {len(self._rows)}: {phase.name} {spent:,}/{budget:,}",
             f"{rate:,.0f} steps/s",
             f"return {np.mean(recent):.1f}" if recent else "no return yet",
-            f"{console.duration(self._seconds_left(rate))} left",
+            self._time_left(rate),
         ]
         return min(spent / budget, 1.0), ", ".join(parts)
 
@@ -51,26 +52,30 @@ class RunStatus:
         self._samples.append((phase.seconds, steps))
         return (steps - steps_then) / (phase.seconds - then)
 
-    def _seconds_left(self, current_rate: float) -> float:
-        plan, seconds = self._plan, 0.0
-        to_come = range(len(self._rows), plan.num_iterations)
-        evaluations = -(-plan.num_iterations // plan.evaluate_every)
-        evaluations -= len(self._rows) // plan.evaluate_every
-        for phase, budget, iterations in (
-            (self._training, plan.training_steps, len(to_come)),
-            (self._evaluation, plan.evaluation_budget, evaluations),
-        ):
-            last_rate = self._rows[-1][f"{phase.name}_steps_per_second"] if self._rows else None
-            rate = self._rates.get(phase.name) or last_rate or current_rate
-            left = iterations * budget - min(phase.rule.spent if phase.rule else 0, budget)
-            if phase is self._evaluation and plan.evaluation_episodes:
-                left *= self._episode_length()
-            seconds += left / rate
-        return seconds
+    def _time_left(self, current_rate: float) -> str:
+        """Evaluation is far faster than training, so it counts only once it has been timed."""
+        plan, done = self._plan, len(self._rows)
+        steps = self._left(self._training, plan.training_steps, plan.num_iterations - done)
+        seconds = steps / (self._rate(self._training) or current_rate)
+        turns = math.ceil(plan.num_iterations / plan.evaluate_every) - done // plan.evaluate_every
+        if steps := self._left(self._evaluation, plan.evaluation_budget, turns):
+            if not (rate := self._rate(self._evaluation)):
+                return f"{console.duration(seconds)} left, plus evaluation"
+            seconds += steps * (self._episode_length() if plan.evaluation_episodes else 1) / rate
+        return f"{console.duration(seconds)} left"
+
+    def _left(self, phase: Phase, budget: int, turns: int) -> int:
+        return turns * budget - min(phase.rule.spent if phase.rule else 0, budget)
+
+    def _rate(self, phase: Phase) -> float | None:
+        """The latest steps/s that is known of it."""
+        recorded = (row[f"{phase.name}_steps_per_second"] for row in reversed(self._rows))
+        return self._rates.get(phase.name) or next(filter(None, recorded), None)
 
     def _episode_length(self) -> int:
-        lengths = self._rows[-1]["eval_episode_lengths"] if self._rows else []
-        return int(np.mean(lengths or (self._training.rule and self._training.rule.lengths) or [0]))
+        recorded = (row["eval_episode_lengths"] for row in reversed(self._rows))
+        lengths = next(filter(None, recorded), self._training.rule and self._training.rule.lengths)
+        return int(np.mean(lengths or [0]))
 
 
 def summary(row: Tree) -> str:
