@@ -101,7 +101,11 @@ def test_a_rollout_and_an_interventions_memory_of_format_1_are_resumed(capsys):
 
 @pytest.mark.parametrize(
     ("name", "step", "updates"),
-    [("format_2", 250, [15, 40, 65]), ("format_2_ppo", 90, [2, 4]), ("format_2_minatar", 70, [10, 60])],
+    [
+        ("format_2", 250, [15, 40, 65]),
+        ("format_2_ppo", 90, [2, 4]),
+        ("format_2_minatar", 70, [10, 60]),
+    ],
 )
 def test_a_run_of_format_2_is_resumed_and_evaluated(name, step, updates, capsys):
     """Those of format 1 again, with the replay on the device, and an environment in JAX."""

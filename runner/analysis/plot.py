@@ -15,7 +15,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from replay.disk.storage import Tree
 from runner.analysis.measures import RANK_THRESHOLD
-from runner.output import console, plot_style
+from runner.output import console, metrics, plot_style
 from runner.output.plot_style import COLOURS, STYLE
 
 AXES = ("iterations", "frames", "steps")
@@ -110,12 +110,7 @@ def _places(returns: list[Tree], axis: str) -> dict[int, float] | None:
 
 def _draw(axes: Axes, panel: Panel, rows: list[Tree]) -> None:
     rows = [row for row in rows if row["x"] is not None]  # A live run logs after it saves.
-
-    def column(name: str) -> np.ndarray:
-        return np.array([row.get(name) for row in rows], float)  # None becomes NaN.
-
-    x = column("x")
-    drawn = {name: values for name in panel.series if np.isfinite(values := column(name)).any()}
+    x, drawn = metrics.column(rows, "x"), metrics.columns(rows, panel.series)
     for (name, values), colour, marker in zip(drawn.items(), COLOURS, _MARKERS, strict=False):
         is_known = np.isfinite(values)  # A value between two gaps would have no line to show it.
         axes.plot(
@@ -126,7 +121,7 @@ def _draw(axes: Axes, panel: Panel, rows: list[Tree]) -> None:
             markevery=math.ceil(is_known.sum() / _MOST_MARKERS),
             label=panel.series[name],
         )
-    if panel.caveat and (flagged := column(panel.caveat[0]) == 1).any():
+    if panel.caveat and (flagged := metrics.column(rows, panel.caveat[0]) == 1).any():
         half = np.diff(x).min() / 2 if len(rows) > 1 else 0.5
         bands = [(middle - half, 2 * half) for middle in x[flagged]]
         style: Tree = {"color": COLOURS[1], "alpha": 0.12, "linewidth": 0, "antialiased": False}

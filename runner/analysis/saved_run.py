@@ -19,14 +19,13 @@ from replay.errors import (
     UserError,
     first_that_opens,
 )
-from runner.analysis import batch_record
 from runner.compat import checkpoints as dopamine_checkpoints
 from runner.compat import logs as dopamine_logs
 from runner.config import gin_files, resolved_config
 from runner.envs import atari_lib, game_names, gym_lib, tasks
 from runner.envs.factory import EnvFactory
 from runner.output import console, metrics
-from runner.runs import divergence, saved_agent
+from runner.runs import batch_record, divergence, saved_agent
 from runner.runs.run_directory import RunDirectory
 
 BEFORE_TRAINING = -1

@@ -8,8 +8,10 @@ import json
 import math
 import struct
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 from tensorboardX.proto import event_pb2, summary_pb2
 from tensorboardX.record_writer import masked_crc32c
 
@@ -114,3 +116,16 @@ def score(row: Tree) -> float | None:
     if row.get("evaluation_skipped"):
         return None
     return row["eval_average_return" if row["eval_steps_per_second"] else "train_average_return"]
+
+
+def column(rows: list[Tree], name: str) -> np.ndarray:
+    return np.array([row.get(name) for row in rows], float)  # None becomes NaN.
+
+
+def columns(rows: list[Tree], names: Iterable[str]) -> dict[str, np.ndarray]:
+    """The columns [len(rows)] of these names that have a finite value."""
+    return {name: values for name in names if np.isfinite(values := column(rows, name)).any()}
+
+
+def names_in(rows: list[Tree]) -> list[str]:
+    return list(dict.fromkeys(name for keys in dict.fromkeys(map(tuple, rows)) for name in keys))

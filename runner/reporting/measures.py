@@ -9,10 +9,9 @@ import numpy as np
 
 from replay.disk.storage import PathLike
 from replay.errors import SettingError, suggestion
-from runner.reporting.analyses import IN_TRAINING
 from runner.reporting.groups import Group
 from runner.reporting.report import Report, load_report
-from runner.reporting.runs import Run
+from runner.reporting.runs import IN_TRAINING, Run
 
 _ABOUT_A_RUN = ("run", "group", "game", "seed", "state", "fork_iteration", "measured")
 _ABOUT_AN_ITERATION = ("task", "iteration", "frames", "steps", "hours")

@@ -40,7 +40,7 @@ class Job:
     def runs(self) -> list[PlannedRun]:
         return [self.run, *self.others]
 
-    def train(self, card: str | None = None, sharers: int = 1) -> bool:
+    def train(self, card: str | None = None, jobs_per_gpu: int = 1) -> bool:
         """Returns False if it was stopped. A run's failure is left in its error.txt.
 
         It sees only that GPU, if one is named, and takes a share of it among so many jobs.
@@ -55,7 +55,7 @@ class Job:
                 stack.enter_context(explaining_write_errors(folder))
                 stack.enter_context(folders.holding(folder))
                 storage.remove(folder / ERROR_FILE)
-            return self._train_in(places, environment_for(card, sharers))
+            return self._train_in(places, environment_for(card, jobs_per_gpu))
 
     def _train_in(self, places: list[Path], environment: dict[str, str]) -> bool:
         first, *others = places
@@ -98,11 +98,11 @@ class Job:
                 self._process.wait(seconds)
 
 
-def environment_for(card: str | None, sharers: int) -> dict[str, str]:
+def environment_for(card: str | None, jobs_per_gpu: int) -> dict[str, str]:
     environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": card} if card else {})
-    if sharers > 1 and not any(name in os.environ for name in _SHARE_VARIABLES):
+    if jobs_per_gpu > 1 and not any(name in os.environ for name in _SHARE_VARIABLES):
         # JAX's usual share, divided. It grows by doubling, and would starve the other jobs.
-        environment[_SHARE_VARIABLES[0]] = f"{GPU_SHARE / sharers:.4f}"
+        environment[_SHARE_VARIABLES[0]] = f"{GPU_SHARE / jobs_per_gpu:.4f}"
     return environment
 
 

@@ -25,7 +25,7 @@ def run(root: Path, packs: Sequence[Sequence[PlannedRun]], slots: Sequence[str |
     def train(job: Job) -> None:
         card = free.get()
         try:
-            job.train(card, sharers=slots.count(card))
+            job.train(card, jobs_per_gpu=slots.count(card))
         finally:
             free.put(card)
 

@@ -10,13 +10,9 @@ from replay.disk.storage import Tree
 from replay.errors import UserError
 from runner.analysis.table import CAVEATS
 from runner.config.plan import Plan
+from runner.output.metrics import column, columns, names_in
+from runner.reporting.runs import IN_TRAINING, PLASTICITY_PROBE, Diagnostics
 
-# By origin, such as "on 2,048 states", then by measure. Each is [iterations + 1], and its last
-# entry is from before training, so that iteration -1 indexes it.
-Diagnostics = dict[str, dict[str, np.ndarray]]
-
-IN_TRAINING = "in training"
-PLASTICITY_PROBE = "the plasticity probe"
 _PLOTTED = ("coherence", "srank", "dormant_ratio_0.1", "plasticity")
 _NOT_MEASURES = ("iteration", "train_average_return", "eval_average_return")
 
@@ -77,19 +73,6 @@ def series(diagnostics: Diagnostics) -> dict[str, np.ndarray]:
         for name in _PLOTTED
         if name in measures and np.isfinite(measures[name][:-1]).any()
     }
-
-
-def column(rows: list[Tree], name: str) -> np.ndarray:
-    return np.array([row.get(name) for row in rows], float)  # None becomes NaN.
-
-
-def columns(rows: list[Tree], names: list[str]) -> dict[str, np.ndarray]:
-    """The columns [len(rows)] of these names that have a finite value."""
-    return {name: values for name in names if np.isfinite(values := column(rows, name)).any()}
-
-
-def names_in(rows: list[Tree]) -> list[str]:
-    return list(dict.fromkeys(name for keys in dict.fromkeys(map(tuple, rows)) for name in keys))
 
 
 def _settings(analysis: Path) -> Tree:

@@ -8,7 +8,7 @@ from pathlib import Path
 from replay.errors import MissingFileError, UserError
 from runner.compat import logs as dopamine_logs
 from runner.envs.game_names import find_game
-from runner.reporting import runs as reading
+from runner.reporting.reading import dopamine_run, our_run
 from runner.reporting.runs import NOT_STARTED, OTHER, Run
 from runner.runs.run_directory import RunDirectory
 from runner.sweeps import manifest
@@ -28,13 +28,13 @@ def find(paths: Sequence[Path], notes: list[str]) -> list[Run]:
                 for planned in (folder / name for name in manifest.read(folder)):
                     if os.path.realpath(planned) not in folders:
                         notes.append(
-                            reading.failure(planned) or f"Missing: {planned} {NOT_STARTED}"
+                            our_run.failure(planned) or f"Missing: {planned} {NOT_STARTED}"
                         )
                         lost.append(planned)
             elif not RunDirectory(folder).run_json.exists() and dopamine_logs.find(folder):
-                runs.append(reading.dopamine_run(folder, origin, notes))
+                runs.append(dopamine_run.read(folder, origin, notes))
             else:
-                runs.append(reading.levodopa_run(folder, notes))
+                runs.append(our_run.read(folder, notes))
         except UserError as error:
             notes.append(f"Left out: {error.message}")
             lost.append(folder)

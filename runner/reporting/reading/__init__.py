@@ -1,0 +1,1 @@
+"""From files to `Run`s: ours, Dopamine's and published ones."""
