@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -66,6 +67,12 @@ class ReplayAgent(BaseAgent):
         is_prioritized = self.replay_scheme == "prioritized"
         self._priority_rule = replay_source.priority_rule() if is_prioritized else None
         super().__post_init__()
+        if self.target_tau and self.target_update_period != ReplayAgent.target_update_period:
+            warnings.warn(
+                f"{type(self).__name__}.target_update_period has no effect, as target_tau is "
+                f"{self.target_tau}. Bind that to None for periodic copies.",
+                stacklevel=2,
+            )
 
     def _target(self) -> Target | None:
         if self.target_tau == 1:  # It would always equal the online network, which saves a pass.

@@ -141,8 +141,8 @@ def _pack_sizes(
     at_once: int,
 ) -> dict[str, int]:
     """By a run's folder. Unless it is given, no pack is so large that one of --jobs stays idle."""
-    if size := options.seeds_per_job or (not manifest.packs_seeds(root) and 1):
-        return {run.folder: size for run in due}
+    if options.seeds_per_job or not manifest.packs_seeds(root):
+        return {run.folder: options.seeds_per_job or 1 for run in due}
     room, most = machine.room(at_once), math.ceil(len(due) / at_once)
     if resources:  # Each seed's emulator needs a core.
         room = hardware.on_slurm(resources.memory, bool(resources.gpus))

@@ -18,6 +18,7 @@ from replay.errors import SettingError, suggestion
 from replay.released_modules import released_name
 
 _T = TypeVar("_T", bound=Callable[..., Any])
+_OUR_PACKAGES = ("agents.", "runner.")
 _adapter = functools.cache(pydantic.TypeAdapter)
 _WORDING: dict[Any, str] = {bool: "True or False", str: "text in quotes", type(None): "None"}
 _WORDING |= {Callable: "a reference such as @name (no quotes or brackets)"}
@@ -71,7 +72,7 @@ def _checking(label: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def check_fields(instance: Any) -> None:
     """Checks what a dataclass inherits from ours, whatever a user's subclass declares for it."""
-    ours = [c for c in type(instance).__mro__[::-1] if c.__module__.startswith("agents.")]
+    ours = [c for c in type(instance).__mro__[::-1] if c.__module__.startswith(_OUR_PACKAGES)]
     annotations = {n: a for parent in ours for n, a in inspect.get_annotations(parent).items()}
     for field in dataclasses.fields(instance):
         if (value := getattr(instance, field.name, field.default)) is not field.default:

@@ -74,9 +74,8 @@ class CheckpointAnalysis:
 
         def status() -> tuple[float, str]:
             left = (time.monotonic() - started) / done * (len(pending) - done)
-            return done / len(
-                pending
-            ), f"{done}/{len(pending)} checkpoints, {console.duration(left)} left"
+            text = f"{done}/{len(pending)} checkpoints, {console.duration(left)} left"
+            return done / len(pending), text
 
         with console.progress(status) as tick:
             for iteration, fingerprint in pending.items():
@@ -178,6 +177,8 @@ class CheckpointAnalysis:
             if fitter and not diagnosis.problem:
                 measures = fitter.measure(self._run.agent.learner.state.params)
                 diagnosis.plasticity = {"method": self._method, "measures": measures}
+            elif (cached := self._results.cached(iteration)) and cached[0] == fingerprint:
+                diagnosis.plasticity = cached[1].plasticity  # It is redone only for its matrix.
         if not keeps_matrix:
             diagnosis.matrix = None
         self._results.cache(iteration, fingerprint, diagnosis)

@@ -16,6 +16,7 @@ from replay.disk.storage import Tree
 from replay.errors import SettingError
 from runner.analysis import measures
 
+STATES_COLUMN = "diagnostic_states"  # In each row, as a resume may change the number.
 _RUNNERS_OWN = r"iteration|agent_steps|frames|updates|\w+_seconds|(train|eval)_\w+"
 
 
@@ -46,7 +47,7 @@ def measure(
     rng = np.random.default_rng(
         seeds.derive(agent.seed, seeds.Stream.DIAGNOSTICS, row["iteration"])
     )
-    return _measure(agent, diagnostics, agent.sample(count, rng), row)
+    return {STATES_COLUMN: count} | _measure(agent, diagnostics, agent.sample(count, rng), row)
 
 
 def dry_run(agent: BaseAgent, diagnostics: Sequence[Diagnostic], count: int) -> None:
@@ -61,10 +62,8 @@ def _measure(
     found: dict[str, float] = {}
     network = functools.partial(agent.inspect, agent.learner.state.params)
     for diagnostic in diagnostics:
-        values, name = (
-            diagnostic(network, network_weights(agent.learner.weights()), batch),
-            contract.name_of(diagnostic),
-        )
+        values = diagnostic(network, network_weights(agent.learner.weights()), batch)
+        name = contract.name_of(diagnostic)
         contract.require_scalars(values, name, taken=row.keys() | found.keys())
         require_new_names(values, name)
         found |= {key: float(value) for key, value in values.items()}

@@ -70,12 +70,12 @@ class Results:
 
     def plasticity_method(self) -> Tree | None:
         """How the plasticity in the table is measured, if it has any."""
-        return self._settings().get("plasticity")
+        return self.settings().get("plasticity")
 
     def set_plasticity_method(self, method: Tree) -> None:
-        storage.save_json(self.path("settings.json"), self._settings() | {"plasticity": method})
+        storage.save_json(self.path("settings.json"), self.settings() | {"plasticity": method})
 
-    def _settings(self) -> Tree:
+    def settings(self) -> Tree:
         if not (path := self.path("settings.json")).exists():
             return {}
         with storage.loaded_json(path) as settings:
@@ -155,10 +155,8 @@ def _has(path: Path, name: str, value: Tree, training_id: str) -> bool:
         return False
     try:
         with storage.loaded_json(path) as settings:
-            return (settings[name], settings.get("training_id", training_id)) == (
-                value,
-                training_id,
-            )
+            is_same_run = settings.get("training_id", training_id) == training_id
+            return settings[name] == value and is_same_run
     except DamagedFileError:
         console.warn(f"{path} is damaged, so the results beside it are not used.")
         return False

@@ -63,7 +63,7 @@ def _read(path: Path) -> dict[int, Tree]:
         log = safe_pickle.load(file, path)
     try:
         rows = {int(name.removeprefix("iteration_")): _row(log[name]) for name in log}
-        up_to_last(rows)
+        up_to_last(rows)  # Raises for impossible iterations.
     except (AttributeError, ValueError, TypeError, LookupError, OverflowError):
         raise DamagedFileError(f"{path} is not a Dopamine log.") from None
     return rows

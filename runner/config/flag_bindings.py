@@ -77,6 +77,7 @@ def debug_bindings() -> list[str]:
         *(
             f"{_owner(agent, setting)}.{setting} = {value}"
             for setting, value in agent.debug_settings
+            if setting != "target_update_period" or not gin.get_bindings(agent).get("target_tau")
         ),
     ]
     for setting, most in _DEBUG_LIMITS.items():

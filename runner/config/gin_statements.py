@@ -120,12 +120,11 @@ class _Reader:
         """Keeps the limits, as macros that each use the last one twice would fill any memory."""
         self._size += size
         if depth > MAX_DEPTH or self._size > MAX_SIZE:
+            hint = " Is a macro defined by way of itself?" if depth > MAX_DEPTH else ""
             raise SettingError(
                 f"Gin files may go {MAX_DEPTH} deep, and have a limit of {MAX_SIZE:,} bytes, "
                 f"{MAX_SIZE // _LEAST_FILE_SIZE:,} includes or {MAX_SIZE:,} parts of values, with "
-                "includes and macros spelt out."
-                + " Is a macro defined by way of itself?"
-                * (depth > MAX_DEPTH)
+                f"includes and macros spelt out.{hint}"
             )
 
     def read_file(self, path: Path, includers: tuple[Path, ...]) -> Iterator[Statement]:

@@ -36,7 +36,7 @@ class ResolvedConfig:
         for name, value in self.values.items():
             if name not in earlier and name not in self.at_default:
                 changes[name] = ("unset", value)
-            elif name in earlier and _meaning(earlier[name]) != _meaning(value):
+            elif name in earlier and _parsed(earlier[name]) != _parsed(value):
                 changes[name] = (earlier[name], value)
         return changes
 
@@ -102,7 +102,7 @@ class _Resolver:
         # Gin wraps a scoped reference in a new function, which has no name to find it by.
         # Nor has what a reference with brackets made.
         is_gins = text.startswith("<") and "@" in known and ("/" in known or "()" in known)
-        if _meaning(text) != _meaning(known) and not is_gins:
+        if _parsed(text) != _parsed(known) and not is_gins:
             self.values[setting] = text
             self.at_default.discard(setting)
 
@@ -156,7 +156,12 @@ def _owner(scope: str, name: str) -> str:
     return f"{scope}/{gin_state.short_name(name)}".lstrip("/")
 
 
-def _meaning(text: str) -> Any:
+def whole_number(text: str) -> int:
+    """A stored setting's value. It is spelt as it was bound, so 1e5 is "100000.0"."""
+    return int(_parsed(text))
+
+
+def _parsed(text: str) -> Any:
     """The value that `text` spells, so that 1000000 equals 1e6."""
     try:
         return ast.literal_eval(text)

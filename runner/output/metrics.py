@@ -39,7 +39,7 @@ class MetricsWriter:
         self._directory = directory
         self._rows = list(rows)
         self._origin = time.time() - (rows[-1]["elapsed_seconds"] if rows else 0)
-        storage.write_text(directory.metrics, "".join(map(_line, rows)))
+        write(directory.metrics, rows)
         self._write_log()
 
         # A running TensorBoard follows a new file only if its name sorts after the last.
@@ -53,8 +53,7 @@ class MetricsWriter:
 
     def append(self, row: Tree) -> None:
         self._rows.append(row)
-        with storage.appending(self._directory.metrics) as file:
-            file.write(_line(row).encode())
+        append(self._directory.metrics, row)
         if (len(self._rows) - self._logged) * _LOGGED_ROWS_PER_ITERATION >= len(self._rows):
             self._write_log()
         self._write_events([self._event(row)])
@@ -90,6 +89,15 @@ class MetricsWriter:
                     file.write(part + struct.pack("<I", masked_crc32c(part)))
 
 
+def write(path: Path, rows: list[Tree]) -> None:
+    storage.write_text(path, "".join(map(_line, rows)))
+
+
+def append(path: Path, row: Tree) -> None:
+    with storage.appending(path) as file:
+        file.write(_line(row).encode())
+
+
 def _line(row: Tree) -> str:
     # JSON has no NaN, which the loss of a diverged run is.
     lost = [n for n, value in row.items() if isinstance(value, float) and not math.isfinite(value)]
@@ -105,7 +113,7 @@ def read(path: Path) -> list[Tree]:
         for iteration, row in enumerate(rows):
             if row["iteration"] != iteration:
                 raise ValueError(f"line {iteration + 1} is iteration {row['iteration']}")
-            float(score(row) or 0)
+            float(score(row) or 0)  # Raises unless it is a number.
         return rows
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedFileError(f"{path} is damaged: {error}.") from None
@@ -115,7 +123,9 @@ def score(row: Tree) -> float | None:
     """The iteration's evaluation return, or its training return if the run has no evaluation."""
     if row.get("evaluation_skipped"):
         return None
-    return row["eval_average_return" if row["eval_steps_per_second"] else "train_average_return"]
+    # Batch training does not time its evaluations.
+    evaluates = row["eval_steps_per_second"] or row.get("eval_average_return") is not None
+    return row["eval_average_return" if evaluates else "train_average_return"]
 
 
 def column(rows: list[Tree], name: str) -> np.ndarray:

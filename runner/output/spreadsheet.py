@@ -114,7 +114,8 @@ def as_csv(rows: Iterable[Iterable[Any]]) -> str:
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+    is_text = isinstance(value, str) and not re.fullmatch(r"-\d+(\.\d+)?(e[+-]?\d+)?", value)
+    if is_text and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"  # Or a spreadsheet would take it for a formula.
     if isinstance(value, float):
         return "" if math.isnan(value) else f"{value:.10g}"

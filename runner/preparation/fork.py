@@ -7,7 +7,7 @@ from pathlib import Path
 from agents.base_agent import BaseAgent
 from replay.disk.storage import PathLike, Tree
 from replay.errors import SettingError
-from runner.config.resolved_config import ResolvedConfig
+from runner.config.resolved_config import ResolvedConfig, whole_number
 from runner.runs import forks
 from runner.runs.history import History
 from runner.runs.run_directory import CHANGEABLE, RunDirectory
@@ -59,7 +59,7 @@ class Fork:
             raise SettingError(
                 "\n".join([f"A fork of {parent} cannot change:", *refused, _POSSIBLE])
             )
-        if (wanted := int(config.values["Runner.num_iterations"])) <= self.iteration + 1:
+        if (wanted := whole_number(config.values["Runner.num_iterations"])) <= self.iteration + 1:
             raise SettingError(
                 f"Runner.num_iterations is {wanted}, which leaves a fork after iteration "
                 f"{self.iteration} nothing to do. Bind it to {self.iteration + 2} or more."
@@ -83,7 +83,7 @@ class Fork:
             "parent": str(parent),
             "iteration": self.iteration,
             "agent_steps": self._agent_steps,
-            "seed": int(settings["Runner.seed"]),
+            "seed": whole_number(settings["Runner.seed"]),
             "changes": {
                 name: list(change)
                 for name, change in changes.items()

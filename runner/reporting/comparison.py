@@ -10,6 +10,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from runner.config.resolved_config import whole_number
 from runner.reporting import atari100k, normalisation, scores
 from runner.reporting.groups import Group
 from runner.reporting.normalisation import HUMAN, Normalisation
@@ -81,11 +82,10 @@ def _compare(
     scale = _normalisation(runs, kind, table)
     counted = _counted_games(runs, scale, notes)
     is_100k = benchmark == atari100k.NAME
-    is_100k_score = is_100k and kind == EVALUATION and (frames or np.inf) >= atari100k.FRAMES
-    if is_100k_score:
-        frames = atari100k.FRAMES
-    elif not frames or (is_100k and frames > atari100k.FRAMES):
-        frames = _default_frames(runs, counted)
+    if is_100k and frames and frames > max(atari100k.FRAMES, *(r.frames[-1] for r in runs)):
+        frames = None  # It is meant for longer runs.
+    is_100k_score = is_100k and kind == EVALUATION and (not frames or frames == atari100k.FRAMES)
+    frames = atari100k.FRAMES if is_100k_score else frames or _default_frames(runs, counted)
 
     finals = []
     for group in groups:
@@ -127,19 +127,23 @@ def _compare(
     if len(ranked) > _MOST_FOR_ALL_PAIRS:
         pairs = pairs[: len(ranked) - 1]
     return Comparison(
-        frames,
-        finals,
-        games,
-        aggregates,
-        thresholds,
-        {label: scores.performance_profile(own, thresholds) for label, own in shared.items()},
-        {(a, b): scores.probability_of_improvement(shared[a], shared[b]) for a, b in pairs},
-        kind,
-        benchmark,
-        scale,
-        is_100k_score,
-        atari100k.aggregates(games, scale) if is_100k_score else {},
-        _atari5(normalised, groups) if scale.is_human else {},
+        frames=frames,
+        finals=finals,
+        games=games,
+        aggregates=aggregates,
+        thresholds=thresholds,
+        profiles={
+            name: scores.performance_profile(own, thresholds) for name, own in shared.items()
+        },
+        improvements={
+            (a, b): scores.probability_of_improvement(shared[a], shared[b]) for a, b in pairs
+        },
+        kind=kind,
+        benchmark=benchmark,
+        normalisation=scale,
+        is_100k_score=is_100k_score,
+        published=atari100k.aggregates(games, scale) if is_100k_score else {},
+        atari5=_atari5(normalised, groups) if scale.is_human else {},
     )
 
 
@@ -229,25 +233,32 @@ def _nearest_iteration(
 
 
 def _final_100k_iteration(run: Run, notes: list[str]) -> int | None:
-    """The last iteration, if its evaluation is a score of Atari 100k. No other can stand in."""
-    end = run.frames[-1]
-    if end < atari100k.FRAMES or not np.isfinite(run.series[EVALUATION][-1]):
+    """The iteration whose evaluation is the score of Atari 100k. No other can stand in."""
+    scored = np.flatnonzero((run.frames >= atari100k.FRAMES) & np.isfinite(run.series[EVALUATION]))
+    if not scored.size:
         notes.append(f"Short: {run.source} has no evaluation after 100,000 steps, and so no score.")
         return None
+    end = run.frames[at := int(scored[0])]
     if end > _MOST_100K_OVERRUN * atari100k.FRAMES:
         notes.append(
             f"Left out: {run.source} trained for {end / 4:,.0f} steps, which is no score of Atari "
             "100k. Runner.finish_episodes = False stops on time."
         )
         return None
-    if run.final_games not in (None, atari100k.EVALUATION_GAMES):
-        notes.append(f"Flagged: {run.source} is scored on {run.final_games} games, not on 100.")
+    if (count := run.evaluation_episodes[at]) not in (0, atari100k.EVALUATION_EPISODES):
+        notes.append(f"Flagged: {run.source} is scored on {count} games, not on 100.")
+    if "0" in {
+        str(run.protocol.get(f"max_start_noops{where}")) for where in ("", " in evaluation")
+    }:
+        notes.append(f"Flagged: {run.source} starts games with no no-ops, so they hardly differ.")
+    if (count := whole_number(run.settings.get("Runner.num_envs", "1"))) != 1:
+        notes.append(f"Flagged: {run.source} trains in {count} environments, not in one.")
     usual = STANDARD_PROTOCOL["max_steps_per_episode"]
     if (cap := run.protocol.get("max_steps_per_episode", usual)) != usual:
         notes.append(f"Flagged: {run.source} cuts games at {cap} steps, not at {usual}.")
     if "Runner.init_from" in run.inputs:
         notes.append(f"Flagged: {run.source} began with trained weights, unlike published agents.")
-    return len(run.frames) - 1
+    return at
 
 
 def _note_coverage(

@@ -2,12 +2,13 @@
 
 import collections
 import dataclasses
+import re
 
 from agents.config import gin_state
 from runner import run_experiment  # noqa: F401, as it defines our gin names.
 from runner.config import resolved_config
 from runner.reporting import atari100k
-from runner.reporting.runs import ATARI, UNSET, Run
+from runner.reporting.runs import ATARI, PATHS, UNSET, Run
 
 FORK = "fork.iteration"
 
@@ -32,8 +33,14 @@ class Group:
 def group(runs: list[Run], notes: list[str]) -> list[Group]:
     """The groups, as yet without labels."""
     by_agent = collections.defaultdict(list)
-    for run in runs:
-        by_agent[run.agent].append(run)
+    spelt = {setting for run in runs for setting in run.settings.items()}
+    for run in runs:  # 1e3 is stored as "1000.0", and is the same setting as another run's 1000.
+        whole = {
+            name: text[:-2]
+            for name, text in run.settings.items()
+            if re.fullmatch(r"-?\d+\.0", text) and (name, text[:-2]) in spelt
+        }
+        by_agent[run.agent].append(dataclasses.replace(run, settings=run.settings | whole))
     return [found for same in by_agent.values() for found in _split(same, notes)]
 
 
@@ -101,7 +108,7 @@ def _by_game(runs: list[Run], notes: list[str]) -> dict[str, list[Run]]:
     games: dict[str, list[Run]] = {}
     first: dict[tuple[object, ...], Run] = {}
     for run in sorted(runs, key=lambda run: (run.game, run.state == "diverged", -len(run.frames))):
-        key = run.game, run.seed, run.fork and run.fork.parent_seed
+        key = run.game, run.seed, run.fork and run.fork.parent_seed, *map(run.inputs.get, PATHS)
         if run.seed is None or first.setdefault(key, run) is run:
             games.setdefault(run.game, []).append(run)
         else:

@@ -20,6 +20,13 @@ from runner.reporting.scores import Estimate
 
 _DPI = 130
 _NOTES_SHOWN = 12
+_TABLES = {
+    "curves.csv": tables.curves,
+    "scores.csv": tables.scores,
+    "aggregates.csv": tables.aggregates,
+    "profiles.csv": tables.profiles,
+    "runs.csv": measures.runs,
+}
 _FIGURE_FILE = re.compile(
     r".+_(by_(frames|steps|iterations|hours)|vs_.+|aggregates|profiles|improvement)\.(png|pdf)"
 )
@@ -77,12 +84,11 @@ def write(
         )
         for y, x in plots
     }
-    written = [tables.curves, tables.scores, tables.aggregates, tables.profiles, measures.runs]
+    written = dict(_TABLES)
     if any(comparison.is_100k_score for comparison in report.comparisons.values()):
-        written.append(tables.atari_100k)
-    for table in written:
-        path = page.with_name(f"{table.__name__}.csv")
-        storage.write_text(path, spreadsheet.as_csv(table(report)))
+        written["atari_100k.csv"] = tables.atari_100k
+    for name, table in written.items():
+        storage.write_text(page.with_name(name), spreadsheet.as_csv(table(report)))
     body = "\n".join(_body(report, page.parent, axis, asked))
     storage.write_text(page, f"{_HEAD}{body}\n</html>\n")
     drawn = {cli.file_name(html.unescape(title)) for title in re.findall('<img alt="(.*?)"', body)}

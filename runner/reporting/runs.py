@@ -15,6 +15,7 @@ ATARI, OTHER = "Atari", "other environments"  # With Atari 100k, the benchmarks.
 AXES = ("frames", "steps", "iterations", "hours")
 NOT_STARTED = "has not started."
 UNSET = "unset"
+PATHS = ("Runner.replay_dir", "Runner.init_from")  # Each game and seed may have its own.
 PROTOCOL_FRAMES = 1_000_000  # In an iteration.
 STANDARD_PROTOCOL = {
     "sticky_actions": True,
@@ -65,7 +66,7 @@ class Run:
     fork: Fork | None = None
     tasks: tuple[str, ...] = ()  # Of each iteration, if the run is to play several.
     is_atari_100k: bool = False
-    final_games: int | None = None  # How many its last iteration's evaluation played.
+    evaluation_episodes: tuple[int, ...] = ()  # How many each iteration played.
 
     @property
     def benchmark(self) -> str:

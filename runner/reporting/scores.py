@@ -129,10 +129,8 @@ def mean_curve(values: np.ndarray, *, repetitions: int = REPETITIONS // 4) -> Es
 
 
 def _resampled(scores: Scores, repetitions: int) -> _Games:
-    rng, games = (
-        np.random.default_rng(0),
-        [np.ravel(seeds).astype(float) for seeds in scores.values()],
-    )
+    rng = np.random.default_rng(0)
+    games = [np.ravel(seeds).astype(float) for seeds in scores.values()]
     if not games or not all(len(seeds) and np.isfinite(seeds).all() for seeds in games):
         raise SettingError("Every game needs at least one score, and all must be finite.")
     return [np.vstack([seeds, rng.choice(seeds, (repetitions, len(seeds)))]) for seeds in games]

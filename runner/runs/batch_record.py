@@ -1,8 +1,6 @@
 """The files of a run that `train_agent_batch_with_evaluation` leaves for analysis and reports."""
 
 import dataclasses
-import json
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -90,7 +88,7 @@ class BatchRecord:
             if not step:
                 self._save_weights("init", -1, 0)
         self._plan["num_iterations"] = len(self._rows) + evaluations
-        storage.write_text(self._run.metrics, "".join(map(_line, self._rows)))
+        metrics.write(self._run.metrics, self._rows)
         self._describe()
 
     def add(
@@ -114,8 +112,7 @@ class BatchRecord:
                 row.setdefault(str(name), np.asarray(value).item())
         self._save_weights(len(self._rows), len(self._rows), step)
         self._rows.append(row)
-        with storage.appending(self._run.metrics) as file:
-            file.write(_line(row).encode())
+        metrics.append(self._run.metrics, row)
 
     def note_save(self, name: str, *, is_last: bool = False) -> None:
         """The agent has been saved in the folder of this name, where analysis finds its replay."""
@@ -150,11 +147,6 @@ class BatchRecord:
         else:
             path = self._run.root / OTHER_AGENTS_FILE
             storage.save_json(path, self._description | {"settings": values})
-
-
-def _line(row: Tree) -> str:
-    lost = [n for n, value in row.items() if isinstance(value, float) and not math.isfinite(value)]
-    return json.dumps(row | dict.fromkeys(lost)) + "\n"  # JSON has no NaN.
 
 
 def _protocol(envs: Any) -> Tree:

@@ -36,10 +36,8 @@ def run(root: Path, packs: Sequence[Sequence[PlannedRun]], slots: Sequence[str |
             for future in concurrent.futures.as_completed(futures):
                 folders.require_held(root)
                 for run in futures[future].runs:
-                    count, outcome = (
-                        count + 1,
-                        future.exception() or status.of(root, run).describe(),
-                    )
+                    count += 1
+                    outcome = future.exception() or status.of(root, run).describe()
                     console.say(f"[{count}/{total}] {run.folder}: {outcome}")
         except (KeyboardInterrupt, SystemExit):
             console.say("Saving the runs that are going. Run the same command to go on.")

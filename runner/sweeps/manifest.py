@@ -27,7 +27,7 @@ def read(root: Path) -> dict[str, PlannedRun]:
         for run in runs:
             if Path(run.folder).is_absolute() or ".." in Path(run.folder).parts:
                 raise ValueError(f"{run.folder} is outside the sweep")
-            range(run.num_iterations), float(run.successful_score or 0)
+            range(run.num_iterations), float(run.successful_score or 0)  # Checks their types.
     return {run.folder: run for run in runs}
 
 

@@ -98,6 +98,8 @@ def estimate(
         sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
         for tree in (agent.learner.state.params, agent.learner.state)
     )
+    if agent.learner.algorithm.acts_with_target:  # A weights file then holds both networks.
+        weights *= 2
     fixed = _PROCESS_BYTES + 3 * learner  # A save holds two more copies for a moment.
     state_bytes = 4 * math.prod(agent.state_shape)  # In float32.
     fixed += (4 * agent.replay_size.batch_size + 2 * num_envs) * state_bytes

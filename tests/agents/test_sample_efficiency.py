@@ -22,6 +22,7 @@ from agents.sources.rollout import Rollout, RolloutState
 from agents.sources.window import Annealing, Reading, Window
 from replay.errors import SettingError
 from runner import train
+from runner.config.agent_names import AGENTS
 from runner.run_experiment import create_agent, load_agent, load_gin_configs
 from runner.runs import checkpoints, run_directory
 from runner.runs.saved_agent import SavedSpaces
@@ -87,6 +88,61 @@ def test_n_and_gamma_anneal_as_published():
         _, _, returns, discounts, next_states = reading.draw(window, None, None, done).batches
         expected = (sum(gamma**k for k in range(n)), gamma**n, n)
         assert (returns.item(), discounts.item(), next_states.item()) == pytest.approx(expected)
+
+
+PRESETS = ("der", "otrainbow", "drq", "drq_eps", "spr", "bbf")
+PUBLISHED = {  # In Dopamine's labs/atari_100k, and in BBF's own gin file.
+    "update_period": (1, 1, 1, 1, 1, 1),
+    "updates_per_period": (1, 8, 1, 1, 2, 2),
+    "min_replay_history": (1_600, 20_000, 1_600, 1_600, 2_000, 2_000),
+    "update_horizon": (10, 3, 10, 10, 10, 3),
+    "gamma": (0.99, 0.99, 0.99, 0.99, 0.99, 0.997),
+    "initial_update_horizon": (None, None, None, None, None, 10),
+    "initial_gamma": (None, None, None, None, None, 0.97),
+    "anneal_updates": (None, None, None, None, None, 10_000),
+    "target_update_period": (2_000, 500, ..., ..., 1, ...),
+    "target_tau": (None, None, 1, 1, None, 0.005),
+    "act_with_target": (False, False, False, False, False, True),
+    "epsilon_train": (0, 0.01, 0.1, 0.01, 0, 0),
+    "epsilon_eval": (0.001, 0.001, 0.05, 0.001, 0.001, 0.001),
+    "epsilon_decay_period": (..., 50_000, 5_000, 5_000, 2_001, 2_001),
+    "double_dqn": (True, False, True, True, True, True),
+    "replay_scheme": (*["prioritized"] * 2, *["uniform"] * 2, *["prioritized"] * 2),
+    "learning_rate": (1e-4, 6.25e-5, 1e-4, 1e-4, 1e-4, 1e-4),
+    "eps": (1.5e-4,) * 6,
+    "weight_decay": (0, 0, 0, 0, 0, 0.1),
+    "is_augmented": (False, False, True, True, True, True),
+}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset_has_the_published_settings(preset):
+    load_gin_configs(f"{preset}.gin")
+    kind = AGENTS[gin.query_parameter("create_agent.agent_name")]
+    found = {field.name: field.default for field in dataclasses.fields(kind)} | {"weight_decay": 0}
+    found |= gin.get_bindings(kind) | gin.get_bindings("create_optimizer")
+    found["is_augmented"] = found["augmentation"] is not None
+    expected = {name: values[PRESETS.index(preset)] for name, values in PUBLISHED.items()}
+    expected = {name: value for name, value in expected.items() if value is not ...}
+    assert {name: found[name] for name in expected} == expected
+
+
+def test_each_state_of_a_sample_is_augmented_once_and_by_a_draw_of_its_own():
+    agent = small_agent(auxiliary_losses=[Probe])
+    loss = dataclasses.replace(
+        agent._whole_loss(), augmentation=lambda x, key: x + jax.random.uniform(key)
+    )
+    network = agent.learner.algorithm.bind(agent.learner.state.params)
+    _, _, batch, window, *_ = loss._context(network, network, agent._example_sample(), KEY)
+    views = (batch.states, batch.next_states, window.states(1), window.states(0), window.states(1))
+    first, bootstrap, future, *again = (view.max().item() for view in views)
+    assert len({0, first, bootstrap, future}) == 4
+    assert again == [first, future]
+
+
+def test_a_period_of_copies_beside_an_averaged_target_is_named():
+    with pytest.warns(UserWarning, match="target_update_period has no effect, as target_tau"):
+        small_agent(target_tau=0.25, target_update_period=2_000)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+from agents import SPR, LossContext
+from agents.auxiliary.module import Steps
+from agents.sources.window import Window
 from runner.run_experiment import create_runner, load_gin_configs
 from tests.helpers import metrics
 
@@ -39,9 +42,26 @@ def test_its_loss_falls_on_real_frames_and_its_features_do_not_collapse():
         units = projected / np.linalg.norm(projected, axis=1, keepdims=True)
         return 2 * units.var(axis=0).sum()
 
+    def loss_on_futures(shift):
+        """Without augmentation. A `shift` gives each state the future of another."""
+        slots = agent.replay.draw_uniformly(256, np.random.default_rng(0))
+        window = Window(*agent.replay.read_windows(slots, agent.reading.length))
+        steps = Steps(
+            lambda k: np.roll(window.states(k), shift * bool(k), axis=0),
+            *(window.actions, window.rewards, window.valid, window.continues),
+        )
+        params = agent.learner.state.params
+        network = agent.learner.algorithm.bind(params)
+        context = LossContext(network, network, None, steps, None, 0, agent.num_actions)
+        terms = SPR(weight=1.0).apply({"params": params["auxiliary"]["spr"]}, context)
+        return float(terms["spr_loss"].mean())
+
+    own, others = loss_on_futures(0), loss_on_futures(1)
     both = (first, agent.learner.state.params)
     ranks, spreads = list(map(rank, both)), list(map(spread, both))
-    print("loss", np.round(losses, 4), "rank", ranks, "spread", spreads)
+    print("loss", np.round(losses, 4), "rank", ranks, "spread", spreads, "futures", own, others)
     assert losses[-1] < losses[0] / 3
     assert ranks[1] > ranks[0] / 4
-    assert spreads[1] > losses[-1]  # It predicts a state better than another state does.
+    assert spreads[1] > losses[-1]
+    assert spreads[1] > spreads[0] / 2  # The rank takes no account of scale.
+    assert own < 0.9 * others  # A prediction that ignored the state would do as well on both.

@@ -8,13 +8,15 @@ import numpy as np
 from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.errors import UserError
+from runner.analysis.diagnostics import STATES_COLUMN
+from runner.analysis.results import FOLDER_NAME, Results
 from runner.analysis.table import CAVEATS
 from runner.config.plan import Plan
 from runner.output.metrics import column, columns, names_in
-from runner.reporting.runs import IN_TRAINING, PLASTICITY_PROBE, Diagnostics
+from runner.reporting.runs import IN_TRAINING, PLASTICITY_PROBE, RETURNS, Diagnostics
 
 _PLOTTED = ("coherence", "srank", "dormant_ratio_0.1", "plasticity")
-_NOT_MEASURES = ("iteration", "train_average_return", "eval_average_return")
+_NOT_MEASURES = ("iteration", *RETURNS.values())
 
 
 def is_diagnostic(name: str) -> bool:
@@ -25,23 +27,28 @@ def is_diagnostic(name: str) -> bool:
 def read(
     folder: Path, rows: list[Tree], notes: list[str], inputs: dict[str, str], logged_on: int
 ) -> Diagnostics:
-    """What the metrics `rows` log on so many states, and what `runner.coherence` found.
+    """What the metrics `rows` log, and what `runner.coherence` found.
 
+    `logged_on` is the number of states of rows that do not give it.
     `inputs` gains where each analysis took its states from.
     """
-    count = "" if logged_on == Plan.diagnostic_states else f" on {logged_on:,} states"
-    logged = columns([*rows, {}], list(filter(is_diagnostic, names_in(rows))))
-    found = {f"{IN_TRAINING}{count}": logged} if logged else {}
+    found, names = {}, list(filter(is_diagnostic, names_in(rows)))
+    for count in dict.fromkeys(row.get(STATES_COLUMN, logged_on) for row in rows):
+        own = [row if row.get(STATES_COLUMN, logged_on) == count else {} for row in rows]
+        if logged := columns([*own, {}], names):
+            states = "" if count == Plan.diagnostic_states else f" on {count:,} states"
+            found[f"{IN_TRAINING}{states}"] = logged
     try:
-        by_size = storage.numbered_files(folder / "coherence", "batch_size_{}")
+        by_size = storage.numbered_files(folder / "coherence", FOLDER_NAME)
     except UserError as error:
         notes.append(f"Left out: {error.message}")
         return found
     for size, analysis in by_size.items():
-        path = analysis / "diagnostics.csv"
+        results = Results(analysis.parent, size, residual=False)
+        path = results.path("diagnostics.csv")
         try:
             if path.exists():
-                settings = _settings(analysis)
+                settings = results.settings()
                 source = settings.get("source", {})
                 is_random = settings.get("random") or "debug_mode" in source
                 states = f"{size:,} {'random states' if is_random else 'states'}"
@@ -75,19 +82,14 @@ def series(diagnostics: Diagnostics) -> dict[str, np.ndarray]:
     }
 
 
-def _settings(analysis: Path) -> Tree:
-    if not (path := analysis / "settings.json").exists():
-        return {}
-    with storage.loaded_json(path) as settings:
-        return dict(settings)
-
-
 def _read(path: Path, metrics: list[Tree], notes: list[str]) -> list[Tree]:
     """A row for each of `metrics` and then for iteration -1, empty if it was not analysed."""
     with path.open(encoding="utf-8-sig") as file:
         by_iteration = {int(row["iteration"]): row for row in csv.DictReader(file)}
     rows: list[Tree] = [by_iteration.get(i, {}) for i in (*range(len(metrics)), -1)]
-    then, now = (column(each, "train_average_return") for each in (rows[:-1], metrics))
+    then, now = (
+        np.array([column(each, n) for n in RETURNS.values()]) for each in (rows[:-1], metrics)
+    )
     if (np.abs(then - now) > 1e-6 * (1 + np.abs(now))).any():
         notes.append(f"Left out: {path} is of an earlier run in that folder. Analyse it again.")
         return []

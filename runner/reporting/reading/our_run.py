@@ -9,6 +9,7 @@ from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, UserError
 from runner.config.plan import Plan
+from runner.config.resolved_config import whole_number
 from runner.envs.game_names import ROM_IDS
 from runner.envs.tasks import VARIANT, of_protocol
 from runner.output import metrics
@@ -18,6 +19,7 @@ from runner.reporting.reading import diagnostics
 from runner.reporting.reading.common import returns, scalars_of, shared_part
 from runner.reporting.runs import (
     EVALUATION,
+    PATHS,
     RETURNS,
     STANDARD_PROTOCOL,
     UNSET,
@@ -37,7 +39,13 @@ _GAME_SETTINGS = (
     "environment.version",
     *(f"create_atari_environment.{name}" for name in VARIANT),
 )
-_PATH_SETTINGS = ("Runner.replay_dir", "Runner.init_from")
+# With the value of each in a run that does not record it.
+_BUDGET = {
+    "num_iterations": "0",
+    "training_steps": "0",
+    "evaluate_every": "1",
+    "evaluation_episodes": "0",
+}
 
 
 def failure(folder: Path) -> str | None:
@@ -56,10 +64,10 @@ def read(folder: Path, notes: list[str]) -> Run:
         bound, game = description["settings"], _game(description["protocol"])
         settings = _settings(bound, description["protocol"]["game"])
         rows, state = _rows_and_state(directory, bound, notes)
-        inputs = {name: bound[name] for name in _PATH_SETTINGS if bound.get(name, "None") != "None"}
+        inputs = {name: bound[name] for name in PATHS if bound.get(name, "None") != "None"}
         if steps := description.get("init_steps"):
             inputs["the steps of Runner.init_from"] = f"{steps:,}"
-        logged_on = int(bound.get("Runner.diagnostic_states", Plan.diagnostic_states))
+        logged_on = whole_number(bound.get("Runner.diagnostic_states", str(Plan.diagnostic_states)))
         measured = diagnostics.read(folder, rows, notes, inputs, logged_on)
 
         has_tasks = len(set(description["protocol"].get("tasks") or ())) > 1
@@ -82,9 +90,7 @@ def read(folder: Path, notes: list[str]) -> Run:
             notes.append(f"{folder} does not record all its settings. --label keeps runs apart.")
 
         protocol = _protocol(description)
-        planned = int(bound["Runner.num_iterations"]) * int(bound.get("Runner.training_steps", 0))
-        is_100k = game in ROM_IDS and atari100k.is_protocol(protocol, planned)
-        final_games = rows[-1].get("eval_episode_returns") if rows else None
+        is_100k = game in ROM_IDS and atari100k.is_protocol(protocol) and _has_100k_budget(bound)
         return Run(
             source=str(folder),
             agent=settings.pop("create_agent.agent_name").strip("'@"),
@@ -108,7 +114,7 @@ def read(folder: Path, notes: list[str]) -> Run:
             fork=fork,
             tasks=tasks,
             is_atari_100k=is_100k and "Runner.replay_dir" not in inputs,
-            final_games=None if final_games is None else len(final_games),
+            evaluation_episodes=tuple(len(row.get("eval_episode_returns", ())) for row in rows),
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedFileError(f"{folder} has a damaged run.json or metrics ({error}).") from None
@@ -132,11 +138,25 @@ def _game(protocol: Tree) -> str:
     return f"{game} (not Atari)" if game in ROM_IDS and "sticky_actions" not in protocol else game
 
 
+def _has_100k_budget(bound: dict[str, str]) -> bool:
+    """It is planned for 100,000 steps, or would be but for its `num_iterations`."""
+    iterations, steps, period, episodes = (
+        whole_number(bound.get(f"Runner.{name}", absent).replace("None", "0"))
+        for name, absent in _BUDGET.items()
+    )
+    is_scored_then = (
+        episodes == atari100k.EVALUATION_EPISODES
+        and 0 < iterations * steps <= atari100k.MOST_EXTENDED_STEPS
+        and not atari100k.STEPS % (steps * period)
+    )
+    return iterations * steps == atari100k.STEPS or is_scored_then
+
+
 def _settings(bound: dict[str, str], game: str) -> dict[str, str]:
     """Those that make a group."""
     left_out = (*_IRRELEVANT, *_GAME_SETTINGS)
     settings = {name: text for name, text in bound.items() if not name.endswith(left_out)}
-    for name in _PATH_SETTINGS:  # Each game and seed has its own.
+    for name in PATHS:
         settings[name] = str(shared_part(Path(bound.get(name, "None").strip("'")), game))
     return settings
 
@@ -172,15 +192,16 @@ def _rows_and_state(
     if diverged := divergence.find(run, rows):
         notes.append(f"Diverged: {diverged.message} It is not scored.")
         return rows[: diverged.iteration], "diverged"
-    planned, target = int(bound["Runner.num_iterations"]), bound.get("Runner.successful_score")
+    planned, target = (
+        whole_number(bound["Runner.num_iterations"]),
+        bound.get("Runner.successful_score"),
+    )
     progress = f"{len(rows)} of {planned} iterations"
     if rows and not columns(rows, list(RETURNS.values())):
         notes.append(f"Left out: no episode has ended in {run.root}.")
     if rows and len(rows) >= planned:
         return rows, "finished"
-    last = rows[-1].get(RETURNS[EVALUATION]) if rows else None
-    if rows and last is None:
-        last = metrics.score(rows[-1])
+    last = metrics.score(rows[-1]) if rows else None
     if target and target != "None" and last is not None and last >= float(target):
         notes.append(
             f"{run.root} stopped at its successful_score, after {progress}. "

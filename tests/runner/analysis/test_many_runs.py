@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -77,6 +78,10 @@ def test_plasticity_is_added_kept_and_never_mixed_with_another_methods(trained, 
     assert analyse(twin, *BRIEF).column("plasticity").tolist() == first.tolist()
     assert analyse(run).column("plasticity").tolist() == first.tolist()
     assert Output(run).column("coherence").tolist() == before.tolist()
+    with mock.patch("runner.analysis.checkpoint_analysis._MATRICES_KEPT", 2):
+        analyse(thinned := Path(shutil.copytree(trained, "thinned")), *BRIEF)
+        kept = analyse(thinned, "--checkpoint_every=3")  # The last is redone, for its matrix.
+    assert kept.column("plasticity").tolist() == first[[0, 3]].tolist()
 
     (run / "checkpoints/weights.0.safetensors").unlink()
     other = analyse(run, *BRIEF, "--plasticity_updates=30").column("plasticity")

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from agents import DQNAgent, ImplicitQuantileAgent, MLPNetwork, PPOAgent, RainbowAgent
+from replay.errors import SettingError
 from runner.analysis.plasticity import Method, Plasticity
 
 STATES = np.random.default_rng(0).standard_normal((32, 8, 1), np.float32)
@@ -49,3 +50,9 @@ def test_every_kind_of_output_is_fitted_and_another_seed_has_other_targets(kind)
     assert fresh["plasticity"] > 0.15 + probe.measure(with_dead_units(weights, 2))["plasticity"]
     other = Method(**vars(METHOD) | {"seed": 1})
     assert Plasticity(agent, STATES, other).measure(weights) != fresh
+
+
+@pytest.mark.parametrize("setting", [{"updates": 0}, {"learning_rate": -1.0}, {"states": "x"}])
+def test_impossible_settings_are_refused(setting):
+    with pytest.raises(SettingError, match=f"{next(iter(setting))} is"):
+        Method(**setting)

@@ -28,21 +28,28 @@ def write_minatar(folder, game, seed, returns, **more):
     return write(folder, protocol["game"], seed, returns, protocol=protocol, **more)
 
 
-def write_100k(folder, game, seed, score, *, iterations=20, games=100, overrun=0):
-    """Training returns are 1,000 throughout, and only the twentieth iteration is evaluated."""
+def write_100k(
+    folder, game, seed, score, *, iterations=20, games=100, overrun=0, noops=116, **bound
+):
+    """Training returns are 1,000 throughout, and only each twentieth iteration is evaluated."""
 
     def row(k):
         position = {
             "agent_steps": 5000 * (k + 1) + overrun,
             "frames": 20000 * (k + 1) + 4 * overrun,
         }
-        if k < 19:
+        if (k + 1) % 20:
             return position | {"evaluation_skipped": True, "eval_episode_returns": []}
-        evaluation = {"eval_average_return": score, "eval_episode_returns": [score] * games}
+        evaluation = {
+            "eval_average_return": score + k - 19,
+            "eval_episode_returns": [score] * games,
+        }
         return position | evaluation | {"eval_steps_per_second": 1}
 
     settings = {"Runner.num_iterations": "20", "Runner.training_steps": "5000"}
-    atari = {"sticky_actions": False, "terminal_on_life_loss": True, "max_start_noops": 116}
+    settings |= {"Runner.evaluate_every": "20", "Runner.evaluation_episodes": "100"}
+    settings |= {f"Runner.{name}": str(value) for name, value in bound.items()}
+    atari = {"sticky_actions": False, "terminal_on_life_loss": True, "max_start_noops": noops}
     returns = [1000] * iterations
     return write(folder, game, seed, returns, settings, rows=row, atari=atari, preset="der")
 

@@ -9,11 +9,13 @@ import pytest
 
 from benchmarks.synthetic_runs import write_run
 from runner import report
+from runner.output.spreadsheet import as_csv
 from runner.reporting import load_report
 from runner.runs import divergence
 from runner.runs.run_directory import RunDirectory
 from runner.sweeps import manifest
 from tests.helpers import metrics, refuse
+from tests.runner.reporting.helpers import notes, write
 from tests.runner.reporting.test_report import TRAINING, Page
 
 RANDOM_AND_HUMAN = {"Pong": (-20.7, 14.6), "Boxing": (0.1, 12.1)}
@@ -210,3 +212,43 @@ def test_datasets_that_differ_a_far_point_and_a_table_counted_from_1_are_named()
     assert "differ in Runner.replay_dir: 'data/100', 'data/1000'" in notes
     assert "dqn has no training return near 200 frames" in notes
     assert "Cart.csv has no iteration 0" in notes
+
+
+def test_an_earlier_runs_analysis_is_told_by_its_evaluation_too():
+    run = write("runs/offline", "Pong", 0, [None, None], evaluations=[99, 99])
+    write_analysis(run, [])
+    lines = "iteration,train_average_return,eval_average_return,coherence\n0,nan,5,2\n"
+    (run / "coherence/batch_size_64/diagnostics.csv").write_text(lines)
+    assert "is of an earlier run in that folder" in notes(load_report(["runs"]))
+
+
+def test_whole_numbers_are_the_same_setting_however_they_are_spelt():
+    names = ("num_iterations", "training_steps", "diagnostic_states")
+    for seed, spell in enumerate([int, float]):
+        settings = {f"Runner.{name}": repr(spell(2)) for name in names}
+        write(f"runs/{seed}", "Pong", seed, [1, 2], settings)
+    (group,) = load_report(["runs"]).groups
+    assert [(run.seed, run.state) for run in group.runs] == [(0, "finished"), (1, "finished")]
+
+
+def test_one_seed_on_two_datasets_is_no_repeat():
+    for name, dataset in [("a", 1), ("b", 2), ("c", 2)]:
+        write(f"runs/{name}", "Pong", 0, [1, 2], {"Runner.replay_dir": f"'data/{dataset}'"})
+    found = load_report(["runs"])
+    assert [run.source for run in found.groups[0].runs] == ["runs/a", "runs/b"]
+    assert "runs/c repeats runs/b" in notes(found)
+
+
+def test_diagnostics_on_another_number_of_states_after_a_resume_stay_apart():
+    def row(k):
+        return {"coherence": k + 2, "diagnostic_states": [1024, 8][k]}
+
+    write("runs/a", "Pong", 0, [1, 2], {"Runner.diagnostic_states": "8"}, rows=row)
+    curves = load_report(["runs"]).curves
+    for origin, value in [("in training", 2), ("in training on 8 states", 3)]:
+        assert curves[f"coherence {origin}"]["Pong"]["dqn"].mean.value.tolist() == [value]
+
+
+def test_a_negative_number_in_a_csv_is_no_formula():
+    cells = ["-10.0", "-1e-05", "-1+1", "-1\n=2", "-inf"]
+    assert as_csv([cells]) == "-10.0,-1e-05,'-1+1,\"'-1\n=2\",'-inf\r\n"

@@ -174,6 +174,31 @@ def test_atari_100k_and_sticky_runs_share_no_aggregate_and_no_panel():
     }
 
 
+@pytest.mark.parametrize("iterations", [25, 40])
+def test_an_extended_run_keeps_its_score_of_atari_100k_and_stays_apart(iterations):
+    write_100k("runs/der", "Pong", 0, 14.6, iterations=iterations, num_iterations=40)
+    write("runs/dqn", "Pong", 0, [0], evaluations=[-20.7])
+    comparison = load_report(["runs"]).comparisons[f"{EVALUATION}, Atari 100k"]
+    assert [(s.frames, s.value) for s in comparison.finals] == [(400_000, pytest.approx(14.6))]
+    assert comparison.published
+    later = load_report(["runs"], frames=800_000).comparisons[f"{EVALUATION}, Atari 100k"]
+    expected = (False, 34.6) if iterations == 40 else (True, 14.6)
+    assert (later.is_100k_score, later.finals[0].value) == pytest.approx(expected)
+
+
+def test_a_long_run_of_the_same_protocol_is_not_atari_100k():
+    write_100k("runs/der", "Pong", 0, 14.6, num_iterations=10_000)
+    assert load_report(["runs"]).comparisons[EVALUATION].benchmark == "Atari"
+
+
+def test_a_score_without_noops_or_from_many_environments_is_flagged():
+    write_100k("runs/plain", "Pong", 0, 1, num_envs=1)
+    assert "Flagged" not in notes(load_report(["runs"]))
+    write_100k("runs/other", "Pong", 0, 1, noops=0, num_envs=32)
+    for note in ("other starts games with no no-ops", "other trains in 32 environments"):
+        assert note in notes(load_report(["runs"]))
+
+
 def test_the_shipped_figures_give_the_published_means_and_medians():
     found = atari100k.aggregates(GAME_SETS["atari100k"], HUMAN)
     for agent, expected in [("SPR", [0.337, 0.396, 0.616]), ("BBF RR8", [1.023, 0.880, 2.238])]:
