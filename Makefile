@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 DEMO_DIR ?= runs/demo
 
-.PHONY: install demo bench test test-slow
+.PHONY: install demo bench test lint test-quick test-slow
 
 install: $(VENV)/installed
 
@@ -21,12 +22,18 @@ demo: install
 bench: install
 	$(BIN)/python -m benchmarks
 
+# Side by side, as the linters leave a core idle.
 test: install
+	$(MAKE) --jobs=2 lint test-quick
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+test-quick: install
+	$(PYTEST)
 
 test-slow: install
-	$(BIN)/pytest -m slow -rs
+	$(PYTEST) -m slow -rs

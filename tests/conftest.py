@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,11 +9,35 @@ from unittest import mock
 
 import gin
 import jax
+import numpy as np
 import pytest
+
+from agents.backend import xla
 
 pytest.register_assert_rewrite("tests.helpers", "tests.replay.model")
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+_FUSION_EMITTERS = "xla_cpu_use_fusion_emitters"
+
+
+def is_quick(config):
+    """Optimising takes longer than a quick test's training. The slow tests compile as users do."""
+    return config.option.markexpr == "not slow"
+
+
+def pytest_configure(config):
+    # XLA's older emitters compile in half the time. It aborts on a flag that it does not know.
+    if is_quick(config) and jax.__version_info__[:2] == (0, 10):
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --{_FUSION_EMITTERS}=false"
+    # In the background or under nohup these are ignored, and the commands would inherit that.
+    for number, handler in (
+        (signal.SIGINT, signal.default_int_handler),
+        (signal.SIGHUP, lambda *_: None),
+    ):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, handler)
 
 
 def pytest_collection_finish():
@@ -30,8 +55,7 @@ def compile_once(tmp_path_factory, pytestconfig):
         "jax_compilation_cache_dir": str(folder / "compiled"),
         "jax_traceback_in_locations_limit": 0,
         "jax_persistent_cache_min_compile_time_secs": 0,
-        # Optimising takes longer than a quick test's training. The slow tests compile as users do.
-        "jax_disable_most_optimizations": pytestconfig.option.markexpr == "not slow",
+        "jax_disable_most_optimizations": is_quick(pytestconfig),
     }
     for name, value in settings.items():
         jax.config.update(name, value)
@@ -41,9 +65,30 @@ def compile_once(tmp_path_factory, pytestconfig):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def initialise_once(pytestconfig):
+    """Agents whose initialisation traces alike share its program. The cache would lower each."""
+    jit, programs = xla.jit_for_one_call, {}
+
+    def shared(function):
+        def call(*arguments):
+            traced = jit(function).trace(*arguments)
+            constants = (np.asarray(constant).tobytes() for constant in traced.jaxpr.consts)
+            key = str(traced.jaxpr), jax.tree.structure(traced.out_info), *constants
+            if key not in programs:
+                programs[key] = traced.lower().compile()
+            return programs[key](*arguments)
+
+        return call
+
+    with mock.patch.object(xla, "jit_for_one_call", shared if is_quick(pytestconfig) else jit):
+        yield
+
+
 @pytest.fixture
-def optimised():
+def optimised(monkeypatch):
     """For a quick test that must compile as users do."""
+    monkeypatch.setitem(xla._CPU_OPTIONS, _FUSION_EMITTERS, True)
     before = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", False)
     yield

@@ -100,15 +100,10 @@ def test_a_rollout_and_an_interventions_memory_of_format_1_are_resumed(capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "step", "updates"),
-    [
-        ("format_2", 250, [15, 40, 65]),
-        ("format_2_ppo", 90, [2, 4]),
-        ("format_2_minatar", 70, [10, 60]),
-    ],
+    ("name", "step", "updates"), [("format_2", 250, [15, 40, 65]), ("format_2_ppo", 90, [2, 4])]
 )
 def test_a_run_of_format_2_is_resumed_and_evaluated(name, step, updates, capsys):
-    """Those of format 1 again, with the replay on the device, and an environment in JAX."""
+    """Those of format 1 again, with the replay on the device, and stopped at the same steps."""
     stored = metrics(shutil.copytree(HERE / "stored_runs" / name, "run"))
     assert train.main(["--gin_files=run/config.gin"]) == 0
     errors = capsys.readouterr().err
@@ -136,3 +131,14 @@ def test_a_kept_state_a_fork_and_a_dataset_of_format_2_go_on(capsys):
         "dataset/replay", None, (4,), 1, 1, 1, observation_dtype=np.float32, num_buffers=9
     )
     assert sum(len(episode.actions) for episode in dataset.episodes()) == 60
+
+
+@pytest.mark.slow
+def test_a_run_of_format_2_in_a_jax_environment_is_resumed(capsys):
+    """It updates at every step past 40, and was stopped in mid-episode."""
+    shutil.copytree(HERE / "stored_runs" / "format_2_minatar", "run")
+    assert train.main(["--gin_files=run/config.gin"]) == 0
+    errors = capsys.readouterr().err
+    assert "Resuming in iteration 1, at step 70." in errors
+    assert "start again" not in errors
+    assert [row["agent_steps"] - row["updates"] for row in metrics("run")] == [40, 40]
