@@ -30,6 +30,8 @@ class ReplayBuffer:
         seed: seeds the sampling.
     """
 
+    _loads_priorities = False
+
     def __init__(
         self,
         observation_shape: tuple[int, ...],
@@ -323,14 +325,18 @@ class ReplayBuffer:
         Pickles go through an allow-list, unless `trusted`.
         """
         shard = Shard(Path(checkpoint_dir), suffix, trusted=trusted)
-        self._adopt(whole_buffer.read(shard, self._contents()))
+        self._adopt(
+            whole_buffer.read(shard, self._attributes(), self._store, self._loads_priorities)
+        )
         if self._misfit:
             warnings.warn(self._misfit, stacklevel=2)
 
+    def _attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
     def _contents(self) -> whole_buffer.Contents:
-        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         timeouts = np.flatnonzero(self._index.kinds == FINAL)
-        return whole_buffer.Contents(public, self._store, self._rings.counts, timeouts)
+        return whole_buffer.Contents(self._attributes(), self._store, self._rings.counts, timeouts)
 
     def _adopt(self, saved: whole_buffer.Contents) -> None:
         vars(self).update(saved.attributes, add_count=int(saved.counts.sum()), _store=saved.columns)

@@ -20,6 +20,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     largest priority seen so far. A row that starts none has priority 0.
     """
 
+    _loads_priorities = True
     _tree: SumTree
     _max_priority: float
 
@@ -65,9 +66,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._tree.set(change.slots, priorities * change.valid)
 
     def _contents(self) -> Contents:
-        if not self._misfit:  # After a load that did not fit, another must still be possible.
-            self._index_new_rows()
-        return super()._contents()._replace(priorities=(self._tree.leaves, self._max_priority))
+        return super()._contents()._replace(priorities=self.all_priorities())
 
     def _adopt(self, saved: Contents) -> None:
         super()._adopt(saved)

@@ -1,6 +1,6 @@
 """A whole buffer in Dopamine's files: what `ReplayBuffer.save` writes and `load` reads."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,14 +56,17 @@ def write(directory: Path, iteration: int, contents: Contents) -> None:
     interchange.write(directory, iteration, files)
 
 
-def read(shard: interchange.Shard, like: Contents) -> Contents:
-    """The attributes and columns that `like` has, and priorities if it has any."""
-    column_files = {name: interchange.column_file(name) for name in like.columns}
-    shard.require([*like.attributes, *column_files.values()])
+def read(
+    shard: interchange.Shard,
+    attributes: Collection[str],
+    columns: Collection[str],
+    with_priorities: bool,
+) -> Contents:
+    shard.require([*attributes, *map(interchange.column_file, columns)])
     return Contents(
-        {name: shard.read(name) for name in like.attributes},
-        {name: shard.read(file) for name, file in column_files.items()},
+        {name: shard.read(name) for name in attributes},
+        {name: shard.read(interchange.column_file(name)) for name in columns},
         shard.stream_counts(),
         shard.episode_ends(),
-        shard.priorities() if like.priorities else None,
+        shard.priorities() if with_priorities else None,
     )

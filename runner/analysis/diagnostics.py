@@ -17,7 +17,7 @@ from replay.errors import SettingError
 from runner.analysis import measures
 
 STATES_COLUMN = "diagnostic_states"  # In each row, as a resume may change the number.
-_RUNNERS_OWN = r"iteration|agent_steps|frames|updates|\w+_seconds|(train|eval)_\w+"
+_RUNNERS_OWN = rf"{STATES_COLUMN}|iteration|agent_steps|frames|updates|\w+_seconds|(train|eval)_\w+"
 
 
 @configurable(fixed=("network", "weights", "batch"))

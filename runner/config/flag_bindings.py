@@ -77,12 +77,14 @@ def debug_bindings() -> list[str]:
         *(
             f"{_owner(agent, setting)}.{setting} = {value}"
             for setting, value in agent.debug_settings
-            if setting != "target_update_period" or not gin.get_bindings(agent).get("target_tau")
         ),
     ]
     for setting, most in _DEBUG_LIMITS.items():
         owner, parameter = setting.split(".")
-        if isinstance(value := gin.get_bindings(owner).get(parameter), int) and value > most:
+        if (
+            isinstance(value := gin.get_bindings(owner).get(parameter), int | float)
+            and value > most
+        ):
             bindings.append(f"{setting} = {most}")
     return bindings
 

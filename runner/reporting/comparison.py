@@ -82,10 +82,10 @@ def _compare(
     scale = _normalisation(runs, kind, table)
     counted = _counted_games(runs, scale, notes)
     is_100k = benchmark == atari100k.NAME
-    if is_100k and frames and frames > max(atari100k.FRAMES, *(r.frames[-1] for r in runs)):
-        frames = None  # It is meant for longer runs.
-    is_100k_score = is_100k and kind == EVALUATION and (not frames or frames == atari100k.FRAMES)
-    frames = atari100k.FRAMES if is_100k_score else frames or _default_frames(runs, counted)
+    if is_100k:
+        frames = _frames_of_100k(runs, kind, frames, counted)
+    is_100k_score = is_100k and kind == EVALUATION and frames == atari100k.FRAMES
+    frames = frames or _default_frames(runs, counted)
 
     finals = []
     for group in groups:
@@ -192,6 +192,19 @@ def _atari5(normalised: _Normalised, groups: list[Group]) -> dict[str, Estimate]
     }
 
 
+def _frames_of_100k(
+    runs: list[Run], kind: str, asked: float | None, counted: Collection[str]
+) -> float:
+    """Frames that no run comes near are meant for another benchmark, whose runs are longer."""
+    longest = max(run.frames[-1] for run in runs)
+    is_extended = longest > atari100k.FRAMES / _SHORTFALL
+    if asked and (asked < atari100k.FRAMES or (is_extended and _SHORTFALL * asked <= longest)):
+        return asked
+    if kind == EVALUATION or is_extended:
+        return atari100k.FRAMES
+    return _default_frames(runs, counted)
+
+
 def _default_frames(runs: list[Run], counted: Collection[str]) -> float:
     """The longest run's frames, unless most runs were planned to end a little earlier."""
     runs = [run for run in runs if run.state != "diverged"] or runs
@@ -239,6 +252,12 @@ def _final_100k_iteration(run: Run, notes: list[str]) -> int | None:
         notes.append(f"Short: {run.source} has no evaluation after 100,000 steps, and so no score.")
         return None
     end = run.frames[at := int(scored[0])]
+    if run.fork and (run.frames[: run.fork.iteration + 1] >= atari100k.FRAMES).any():
+        notes.append(
+            f"Left out: {run.source} has only its parent's score of Atari 100k. "
+            "--frames compares it later."
+        )
+        return None
     if end > _MOST_100K_OVERRUN * atari100k.FRAMES:
         notes.append(
             f"Left out: {run.source} trained for {end / 4:,.0f} steps, which is no score of Atari "
@@ -247,9 +266,8 @@ def _final_100k_iteration(run: Run, notes: list[str]) -> int | None:
         return None
     if (count := run.evaluation_episodes[at]) not in (0, atari100k.EVALUATION_EPISODES):
         notes.append(f"Flagged: {run.source} is scored on {count} games, not on 100.")
-    if "0" in {
-        str(run.protocol.get(f"max_start_noops{where}")) for where in ("", " in evaluation")
-    }:
+    noops = run.protocol.get("max_start_noops in evaluation", run.protocol.get("max_start_noops"))
+    if str(noops) == "0":
         notes.append(f"Flagged: {run.source} starts games with no no-ops, so they hardly differ.")
     if (count := whole_number(run.settings.get("Runner.num_envs", "1"))) != 1:
         notes.append(f"Flagged: {run.source} trains in {count} environments, not in one.")

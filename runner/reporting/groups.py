@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import re
+from pathlib import Path
 
 from agents.config import gin_state
 from runner import run_experiment  # noqa: F401, as it defines our gin names.
@@ -33,14 +34,8 @@ class Group:
 def group(runs: list[Run], notes: list[str]) -> list[Group]:
     """The groups, as yet without labels."""
     by_agent = collections.defaultdict(list)
-    spelt = {setting for run in runs for setting in run.settings.items()}
-    for run in runs:  # 1e3 is stored as "1000.0", and is the same setting as another run's 1000.
-        whole = {
-            name: text[:-2]
-            for name, text in run.settings.items()
-            if re.fullmatch(r"-?\d+\.0", text) and (name, text[:-2]) in spelt
-        }
-        by_agent[run.agent].append(dataclasses.replace(run, settings=run.settings | whole))
+    for run in runs:
+        by_agent[run.agent].append(run)
     return [found for same in by_agent.values() for found in _split(same, notes)]
 
 
@@ -68,25 +63,33 @@ def identity_of(run: Run) -> dict[str, str]:
     return identity
 
 
+def plain(value: str) -> str:
+    """A setting's value, to compare. 1e3 is stored as "1000.0", and is the same as 1000."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", value)
+
+
 def _split(runs: list[Run], notes: list[str]) -> list[Group]:
     """One agent's groups."""
     identities = list(map(identity_of, runs))
     values = collections.defaultdict(list)
     for identity in identities:
         for name, value in identity.items():
-            values[name].append(value)
+            values[name].append(plain(value))
     names = [
         name
         for name, found in sorted(values.items(), key=lambda item: -len(item[1]))
         if len(set(found)) > 1 or (len(found) < len(runs) and found[0] != _our_default(name))
     ]
     by_values = collections.defaultdict(list)
+    first: dict[tuple[str, ...], dict[str, str]] = {}
     for run, identity in zip(runs, identities, strict=True):
-        by_values[run.name, tuple(identity.get(name, UNSET) for name in names)].append(run)
+        own = {name: identity.get(name, UNSET) for name in names}
+        first.setdefault(key := tuple(map(plain, own.values())), own)
+        by_values[run.name, key].append(run)
     return [
         Group(
             "",
-            dict(zip(names, key, strict=True)),
+            first[key],
             _by_game([run for run in members if run.series], notes),
             [run for run in members if not run.series],
         )
@@ -100,7 +103,7 @@ def _our_default(name: str) -> str | None:
     owner, parameter = name.rsplit(".", 1)
     ours = [n for n in gin_state.matches(owner) if n.startswith(("agents.", "runner."))]
     defaults = gin_state.defaults(ours[0]) if ours else {}
-    return resolved_config.as_text(defaults[parameter]) if parameter in defaults else None
+    return plain(resolved_config.as_text(defaults[parameter])) if parameter in defaults else None
 
 
 def _by_game(runs: list[Run], notes: list[str]) -> dict[str, list[Run]]:
@@ -108,7 +111,8 @@ def _by_game(runs: list[Run], notes: list[str]) -> dict[str, list[Run]]:
     games: dict[str, list[Run]] = {}
     first: dict[tuple[object, ...], Run] = {}
     for run in sorted(runs, key=lambda run: (run.game, run.state == "diverged", -len(run.frames))):
-        key = run.game, run.seed, run.fork and run.fork.parent_seed, *map(run.inputs.get, PATHS)
+        paths = (Path(run.inputs.get(name, "").strip("'")) for name in PATHS)
+        key = run.game, run.seed, run.fork and run.fork.parent_seed, *paths
         if run.seed is None or first.setdefault(key, run) is run:
             games.setdefault(run.game, []).append(run)
         else:

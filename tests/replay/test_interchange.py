@@ -151,3 +151,15 @@ def test_a_pickle_outside_the_allow_list_is_refused_unrun():
 def test_a_broken_pickle_is_named(data):
     with pytest.raises(DamagedFileError, match="some_file"):
         safe_pickle.load(io.BytesIO(data), Path("some_file"))
+
+
+def test_priorities_that_did_not_fit_are_not_saved_as_blanks_and_another_load_mends_it(tmp_path):
+    buffer = PrioritizedReplayBuffer((84, 84), 4, 5, 2)
+    buffer.save(tmp_path, 2)
+    write_files(tmp_path, 3)
+    with pytest.warns(UserWarning, match="shape"):
+        buffer.load(tmp_path, 3)
+    with pytest.raises(ValueError, match="this buffer needs"):
+        buffer.save(tmp_path, 3)
+    buffer.load(tmp_path, 2)
+    assert buffer.count_transitions() == 0

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from replay.disk.storage import Tree
-from runner.analysis.diagnostics import STATES_COLUMN
 from runner.output.metrics import columns, names_in
 from runner.reporting.reading import diagnostics
 from runner.reporting.runs import (
@@ -22,7 +21,7 @@ def scalars_of(rows: list[Tree], tasks: tuple[str, ...] = ()) -> dict[str, np.nd
     names = [
         name
         for name in names_in(rows)
-        if name not in (*RETURNS.values(), *_POSITIONS, STATES_COLUMN)
+        if name not in (*RETURNS.values(), *_POSITIONS)
         and not diagnostics.is_diagnostic(name)
         and all(type(row.get(name)) in (int, float, type(None)) for row in rows)
     ]

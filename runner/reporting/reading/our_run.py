@@ -139,14 +139,14 @@ def _game(protocol: Tree) -> str:
 
 
 def _has_100k_budget(bound: dict[str, str]) -> bool:
-    """It is planned for 100,000 steps, or would be but for its `num_iterations`."""
+    """It is planned for 100,000 steps, or is scored then and goes on."""
     iterations, steps, period, episodes = (
         whole_number(bound.get(f"Runner.{name}", absent).replace("None", "0"))
         for name, absent in _BUDGET.items()
     )
     is_scored_then = (
         episodes == atari100k.EVALUATION_EPISODES
-        and 0 < iterations * steps <= atari100k.MOST_EXTENDED_STEPS
+        and atari100k.STEPS < iterations * steps <= atari100k.MOST_EXTENDED_STEPS
         and not atari100k.STEPS % (steps * period)
     )
     return iterations * steps == atari100k.STEPS or is_scored_then

@@ -227,12 +227,14 @@ def test_whole_numbers_are_the_same_setting_however_they_are_spelt():
     for seed, spell in enumerate([int, float]):
         settings = {f"Runner.{name}": repr(spell(2)) for name in names}
         write(f"runs/{seed}", "Pong", seed, [1, 2], settings)
+    settings["DQNAgent.target_update_period"] = "8000.0"  # Its default, which the others lack.
+    write("runs/2", "Pong", 2, [1, 2], settings)
     (group,) = load_report(["runs"]).groups
-    assert [(run.seed, run.state) for run in group.runs] == [(0, "finished"), (1, "finished")]
+    assert [(run.seed, run.state) for run in group.runs] == [(n, "finished") for n in range(3)]
 
 
 def test_one_seed_on_two_datasets_is_no_repeat():
-    for name, dataset in [("a", 1), ("b", 2), ("c", 2)]:
+    for name, dataset in [("a", "1"), ("b", "2"), ("c", "./2/")]:
         write(f"runs/{name}", "Pong", 0, [1, 2], {"Runner.replay_dir": f"'data/{dataset}'"})
     found = load_report(["runs"])
     assert [run.source for run in found.groups[0].runs] == ["runs/a", "runs/b"]

@@ -1,6 +1,7 @@
 """Each benchmark is scored on a scale of its own, which is stated, and apart from the others."""
 
 import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -181,13 +182,28 @@ def test_an_extended_run_keeps_its_score_of_atari_100k_and_stays_apart(iteration
     comparison = load_report(["runs"]).comparisons[f"{EVALUATION}, Atari 100k"]
     assert [(s.frames, s.value) for s in comparison.finals] == [(400_000, pytest.approx(14.6))]
     assert comparison.published
-    later = load_report(["runs"], frames=800_000).comparisons[f"{EVALUATION}, Atari 100k"]
+    later = load_report(["runs"], frames=810_000).comparisons[f"{EVALUATION}, Atari 100k"]
     expected = (False, 34.6) if iterations == 40 else (True, 14.6)
     assert (later.is_100k_score, later.finals[0].value) == pytest.approx(expected)
 
 
-def test_a_long_run_of_the_same_protocol_is_not_atari_100k():
-    write_100k("runs/der", "Pong", 0, 14.6, num_iterations=10_000)
+def test_a_fork_past_100k_has_no_score_of_its_own_and_shortens_no_other_run():
+    write_100k("runs/der", "Pong", 0, 14.6)
+    fork = write_100k("runs/fork", "Pong", 0, 14.6, iterations=40, num_iterations=40)
+    description = json.loads((fork / "run.json").read_text())
+    description["fork"] = {"parent": "runs/der", "iteration": 19, "agent_steps": 100_000}
+    description["fork"] |= {"seed": 0, "changes": {}}
+    (fork / "run.json").write_text(json.dumps(description))
+    found = load_report(["runs"])
+    for kind in (TRAINING, EVALUATION):
+        scores = found.comparisons[kind].finals
+        assert [s.run.source for s in scores if s.normalised is not None] == ["runs/der"]
+    assert "fork has only its parent's score of Atari 100k" in notes(found)
+
+
+@pytest.mark.parametrize("planned", [10, 10_000])
+def test_a_shorter_or_far_longer_run_of_the_same_protocol_is_not_atari_100k(planned):
+    write_100k("runs/der", "Pong", 0, 14.6, num_iterations=planned)
     assert load_report(["runs"]).comparisons[EVALUATION].benchmark == "Atari"
 
 

@@ -127,6 +127,7 @@ def test_a_support_without_the_returns_and_too_few_states_are_named(capsys):
     assert error.count("Bind a negative RainbowAgent.vmin") == 1
     assert "There are 8 states and 16 features" in error
     assert "coherence in training on 8 states" in load_report(["run"]).curves
+    assert metrics("run")[0]["diagnostic_states"] == 8
 
 
 def test_evaluation_on_another_game_is_named_and_is_not_that_games_score(capsys):
