@@ -12,12 +12,12 @@ from tests.helpers import metrics
 
 @pytest.mark.slow
 def test_its_loss_falls_on_real_frames_and_its_features_do_not_collapse():
-    """8,000 updates of `spr.gin`, with a small network on small frames.
+    """16,000 updates of `spr.gin`, with a small network on small frames.
 
-    It takes thousands: at first all projections turn one way, which lowers the loss soonest.
+    It takes 10,000: at first all projections turn one way, which lowers the loss soonest.
     """
     bindings = ["create_atari_environment.game_name = 'MsPacman'", "Runner.training_steps = 250"]
-    bindings += ["Runner.num_iterations = 24", "create_atari_environment.frame_size = 42"]
+    bindings += ["Runner.num_iterations = 40", "create_atari_environment.frame_size = 42"]
     bindings += ["NatureNetwork.convolutions = ((16, 4, 2), (32, 4, 2), (32, 3, 2))"]
     bindings += ["NatureNetwork.hidden_units = 128"]
     load_gin_configs("spr.gin", [*bindings, "create_runner.schedule = 'continuous_train'"])
@@ -64,4 +64,4 @@ def test_its_loss_falls_on_real_frames_and_its_features_do_not_collapse():
     assert ranks[1] > ranks[0] / 4
     assert spreads[1] > losses[-1]
     assert spreads[1] > spreads[0] / 2  # The rank takes no account of scale.
-    assert own < 0.9 * others  # A prediction that ignored the state would do as well on both.
+    assert own < others / 2  # A prediction that ignored the state would do as well on both.
