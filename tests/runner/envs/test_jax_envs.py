@@ -21,7 +21,7 @@ CORRIDOR += ["DQNAgent.epsilon_train = 0.8", "DQNAgent.epsilon_eval = 0.8"]
     slow_except([(3, 99, "device"), (1, 4, "device"), (4, 4, "host")], (1, 4, "device")),
 )
 def test_chunks_equal_single_steps_across_restarts_truncations_and_a_resume(
-    num_envs, cap, location
+    num_envs, cap, location, optimised
 ):
     bindings = [*CORRIDOR, f"Runner.num_envs = {num_envs}", f"Runner.max_steps_per_episode = {cap}"]
     bindings += [f"Runner.replay_location = '{location}'"]
