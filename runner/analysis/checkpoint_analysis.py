@@ -11,7 +11,7 @@ from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError
 from runner.analysis import plasticity, plot, table
-from runner.analysis.probe import Diagnosis, Probe
+from runner.analysis.feature_analysis import Diagnosis, FeatureAnalysis
 from runner.analysis.results import Results
 from runner.analysis.saved_run import BEFORE_TRAINING, SavedRun
 from runner.analysis.states import RANDOM, States
@@ -39,7 +39,7 @@ class CheckpointAnalysis:
         self._num_states = len(states)
         self._states_label = f"{len(states):,}{' random' if states.game == RANDOM else ''} states"
         self._residual_gamma = residual_gamma
-        self._probe = Probe(run.agent, states, residual_gamma)
+        self._features = FeatureAnalysis(run.agent, states, residual_gamma)
         self._initial_weights = run.agent.learner.weights()
         self._diagnoses: dict[int, Diagnosis] = {}  # Without their matrices.
         self._method: Tree | None = None  # Of the plasticity in the table.
@@ -53,9 +53,9 @@ class CheckpointAnalysis:
             self._results.set_plasticity_method(dataclasses.asdict(method))
         self._method = self._results.plasticity_method()
         iterations = self._choose(every)
-        if self._num_states <= self._probe.num_features:
+        if self._num_states <= self._features.num_features:
             console.warn(
-                f"There are {self._num_states} states and {self._probe.num_features} features, "
+                f"There are {self._num_states} states and {self._features.num_features} features, "
                 "so the rank can reach the number of states, where coherence is trivially 1. "
                 "Use more states."
             )
@@ -173,7 +173,7 @@ class CheckpointAnalysis:
         except DamagedFileError as error:
             diagnosis = Diagnosis(error.message.replace(str(path), "its file").rstrip("."))
         else:
-            diagnosis = self._probe.diagnose(weights)
+            diagnosis = self._features.diagnose(weights)
             if fitter and not diagnosis.problem:
                 measures = fitter.measure(self._run.agent.learner.state.params)
                 diagnosis.plasticity = {"method": self._method, "measures": measures}
@@ -204,7 +204,7 @@ class CheckpointAnalysis:
         matrices = (
             cached[1].matrix if cached else None for cached in map(self._results.cached, iterations)
         )
-        shape = (len(iterations), self._num_states, self._probe.num_features)
+        shape = (len(iterations), self._num_states, self._features.num_features)
         # Rounding a residual to float32 would change its rank.
         dtype = np.float32 if self._residual_gamma is None else np.float64
         self._results.write_rows("features.npy", shape, dtype, matrices)

@@ -9,7 +9,7 @@ import numpy as np
 from replay.disk import folders, storage
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError
-from runner.analysis.probe import Diagnosis
+from runner.analysis.feature_analysis import Diagnosis
 from runner.analysis.states import RANDOM, States
 from runner.output import console
 

@@ -10,7 +10,7 @@ import rich.table
 
 from replay.disk.storage import Tree
 from runner.analysis import measures
-from runner.analysis.probe import Diagnosis
+from runner.analysis.feature_analysis import Diagnosis
 
 # The column that flags the checkpoints where a caveat applies, and what to tell the user.
 CAVEATS = {

@@ -12,7 +12,7 @@ from PIL import Image
 from replay.disk import storage
 from runner import analysis, coherence, train
 from runner.analysis import plot
-from runner.analysis.probe import Probe
+from runner.analysis.feature_analysis import FeatureAnalysis
 from runner.envs.gym_lib import INPUT_BOUNDS
 from tests.helpers import (
     finish,
@@ -49,8 +49,10 @@ def no_plots(monkeypatch):
 @pytest.fixture
 def diagnosed(monkeypatch, no_plots):
     """Grows by one for each checkpoint that goes through the network."""
-    calls, diagnose = [], Probe.diagnose
-    monkeypatch.setattr(Probe, "diagnose", lambda *args: calls.append(1) or diagnose(*args))
+    calls, diagnose = [], FeatureAnalysis.diagnose
+    monkeypatch.setattr(
+        FeatureAnalysis, "diagnose", lambda *args: calls.append(1) or diagnose(*args)
+    )
     return calls
 
 

@@ -31,7 +31,7 @@ class Diagnosis:
     plasticity: Tree = dataclasses.field(default_factory=dict)  # Its "method" and "measures".
 
 
-class Probe:
+class FeatureAnalysis:
     def __init__(self, agent: BaseAgent, states: States, residual_gamma: float | None) -> None:
         self._agent = agent
         self._states = states
