@@ -28,8 +28,6 @@ from replay.errors import SettingError
 from replay.fixed_replay_buffer import FixedReplayBuffer
 from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
 
-_DEBUG_TARGET_PERIOD = 100
-
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class ReplayAgent(BaseAgent):
@@ -61,7 +59,7 @@ class ReplayAgent(BaseAgent):
     )
     debug_settings = (
         ("min_replay_history", 150),
-        ("target_update_period", _DEBUG_TARGET_PERIOD),
+        ("target_update_period", 100),
         ("epsilon_decay_period", 100),
     )
 
@@ -69,8 +67,9 @@ class ReplayAgent(BaseAgent):
         is_prioritized = self.replay_scheme == "prioritized"
         self._priority_rule = replay_source.priority_rule() if is_prioritized else None
         super().__post_init__()
-        unasked = ReplayAgent.target_update_period, _DEBUG_TARGET_PERIOD
-        if self.target_tau and self.target_update_period not in unasked:
+        is_debug = all(getattr(self, name) == value for name, value in self.debug_settings)
+        is_asked = self.target_update_period != ReplayAgent.target_update_period and not is_debug
+        if self.target_tau and is_asked:
             warnings.warn(
                 f"{type(self).__name__}.target_update_period has no effect, as target_tau is "
                 f"{self.target_tau}. Bind that to None for periodic copies.",

@@ -140,9 +140,10 @@ def test_each_state_of_a_sample_is_augmented_once_and_by_a_draw_of_its_own():
     assert again == [first, future]
 
 
-def test_a_period_of_copies_beside_an_averaged_target_is_named():
+@pytest.mark.parametrize("period", [100, 2_000])
+def test_a_period_of_copies_beside_an_averaged_target_is_named(period):
     with pytest.warns(UserWarning, match="target_update_period has no effect, as target_tau"):
-        small_agent(target_tau=0.25, target_update_period=2_000)
+        small_agent(target_tau=0.25, target_update_period=period)
 
 
 @pytest.mark.parametrize(
