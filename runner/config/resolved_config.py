@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -159,6 +160,16 @@ def _owner(scope: str, name: str) -> str:
 def whole_number(text: str) -> int:
     """A stored setting's value. It is spelt as it was bound, so 1e5 is "100000.0"."""
     return int(_parsed(text))
+
+
+@functools.cache
+def comparable(text: str) -> str:
+    """One spelling of a stored setting's value, so that [1e3] is the same as [1000]."""
+
+    def plain(leaf: Any) -> Any:
+        return int(leaf) if isinstance(leaf, float) and leaf.is_integer() else leaf
+
+    return repr(map_leaves(plain, _parsed(text)))
 
 
 def _parsed(text: str) -> Any:

@@ -2,12 +2,11 @@
 
 import collections
 import dataclasses
-import re
 from pathlib import Path
 
 from agents.config import gin_state
 from runner import run_experiment  # noqa: F401, as it defines our gin names.
-from runner.config import resolved_config
+from runner.config.resolved_config import as_text, comparable
 from runner.reporting import atari100k
 from runner.reporting.runs import ATARI, PATHS, UNSET, Run
 
@@ -63,18 +62,13 @@ def identity_of(run: Run) -> dict[str, str]:
     return identity
 
 
-def plain(value: str) -> str:
-    """A setting's value, to compare. 1e3 is stored as "1000.0", and is the same as 1000."""
-    return re.sub(r"^(-?\d+)\.0$", r"\1", value)
-
-
 def _split(runs: list[Run], notes: list[str]) -> list[Group]:
     """One agent's groups."""
     identities = list(map(identity_of, runs))
     values = collections.defaultdict(list)
     for identity in identities:
         for name, value in identity.items():
-            values[name].append(plain(value))
+            values[name].append(comparable(value))
     names = [
         name
         for name, found in sorted(values.items(), key=lambda item: -len(item[1]))
@@ -84,7 +78,7 @@ def _split(runs: list[Run], notes: list[str]) -> list[Group]:
     first: dict[tuple[str, ...], dict[str, str]] = {}
     for run, identity in zip(runs, identities, strict=True):
         own = {name: identity.get(name, UNSET) for name in names}
-        first.setdefault(key := tuple(map(plain, own.values())), own)
+        first.setdefault(key := tuple(map(comparable, own.values())), own)
         by_values[run.name, key].append(run)
     return [
         Group(
@@ -103,7 +97,7 @@ def _our_default(name: str) -> str | None:
     owner, parameter = name.rsplit(".", 1)
     ours = [n for n in gin_state.matches(owner) if n.startswith(("agents.", "runner."))]
     defaults = gin_state.defaults(ours[0]) if ours else {}
-    return plain(resolved_config.as_text(defaults[parameter])) if parameter in defaults else None
+    return comparable(as_text(defaults[parameter])) if parameter in defaults else None
 
 
 def _by_game(runs: list[Run], notes: list[str]) -> dict[str, list[Run]]:

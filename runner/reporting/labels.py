@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from replay.errors import SettingError
-from runner.reporting.groups import FORK, Group, group, identity_of, plain
+from runner.config.resolved_config import comparable
+from runner.reporting.groups import FORK, Group, group, identity_of
 from runner.reporting.runs import UNSET, Run
 
 
@@ -104,7 +105,7 @@ def _distinguishing_settings(settings: list[dict[str, str]], names: list[str]) -
     """The fewest of `names` that tell the groups apart, as far as they can."""
 
     def kinds(chosen: list[str]) -> int:
-        return len({tuple(plain(own.get(name, UNSET)) for name in chosen) for own in settings})
+        return len({tuple(comparable(own.get(name, UNSET)) for name in chosen) for own in settings})
 
     chosen: list[str] = []
     while kinds(chosen) < kinds(names):

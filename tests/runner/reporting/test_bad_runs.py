@@ -226,6 +226,7 @@ def test_whole_numbers_are_the_same_setting_however_they_are_spelt():
     names = ("num_iterations", "training_steps", "diagnostic_states")
     for seed, spell in enumerate([int, float]):
         settings = {f"Runner.{name}": repr(spell(2)) for name in names}
+        settings["Resets.steps"] = repr([spell(1_000)])
         write(f"runs/{seed}", "Pong", seed, [1, 2], settings)
     settings["DQNAgent.target_update_period"] = "8000.0"  # Its default, which the others lack.
     write("runs/2", "Pong", 2, [1, 2], settings)
