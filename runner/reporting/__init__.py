@@ -1,8 +1,8 @@
 """From many runs to curves and aggregate scores, with intervals."""
 
 from runner.reporting import figures
-from runner.reporting.measures import run_table
 from runner.reporting.report import Report, load_report
+from runner.reporting.runs_csv import run_table
 from runner.reporting.scores import (
     Estimate,
     aggregate,

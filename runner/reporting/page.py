@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from replay.disk import storage
 from runner import cli
 from runner.output import plot_style, spreadsheet
-from runner.reporting import atari100k, figures, measures, tables
+from runner.reporting import atari100k, figures, runs_csv, tables
 from runner.reporting.report import Report
 from runner.reporting.runs import RETURNS
 from runner.reporting.scores import Estimate
@@ -25,7 +25,7 @@ _TABLES = {
     "scores.csv": tables.scores,
     "aggregates.csv": tables.aggregates,
     "profiles.csv": tables.profiles,
-    "runs.csv": measures.runs,
+    "runs.csv": runs_csv.table,
 }
 _FIGURE_FILE = re.compile(
     r".+_(by_(frames|steps|iterations|hours)|vs_.+|aggregates|profiles|improvement)\.(png|pdf)"
