@@ -19,7 +19,7 @@ from runner.config import flag_bindings
 from runner.output import console
 from runner.preparation import replay_location
 from runner.run_experiment import Runner, create_runner
-from runner.runs.run_directory import CHANGEABLE
+from runner.runs.run_directory import CHANGEABLE, seed_folder
 from runner.training.signals import StopSignals
 
 _SECONDS_BETWEEN_LOOKS = 0.1  # Python handles a signal only while the main thread runs.
@@ -49,7 +49,7 @@ class Pack:
         with gin_state.Snapshot().in_force(), sharing.among_seeds() as shared, console.once_each():
             for seed in seeds:
                 try:
-                    self.runners.append((create or _create)(self.root / f"seed_{seed}", seed))
+                    self.runners.append((create or _create)(self.root / seed_folder(seed), seed))
                 except UserError as error:  # Its directory or its parent may be at fault.
                     self._refused[seed] = error
                     if not self.runners:  # No run's settings could be checked against its.

@@ -75,7 +75,7 @@ def _sweep(options: flags.FlagValues) -> None:
     left_alone = ("done", "diverged", "queued", *["running"] * bool(resources))
     due = [run for run in runs if statuses[run.folder].state not in left_alone]
     machine = hardware.this_machine()
-    at_once = options.jobs or max(len(machine.cards), 1)
+    at_once = options.jobs or max(len(machine.gpus), 1)
     jobs = packs.group(due, _pack_sizes(root, due, needs, options, resources, machine, at_once))
     in_jobs = f" by {console.counted(len(jobs), 'job')}" * (len(jobs) < len(due))
     console.say(
@@ -143,11 +143,11 @@ def _pack_sizes(
     """By a run's folder. Unless it is given, no pack is so large that one of --jobs stays idle."""
     if options.seeds_per_job or not manifest.packs_seeds(root):
         return {run.folder: options.seeds_per_job or 1 for run in due}
-    room, most = machine.room(at_once), math.ceil(len(due) / at_once)
+    memory, most = machine.memory_per_job(at_once), math.ceil(len(due) / at_once)
     if resources:  # Each seed's emulator needs a core.
-        room = hardware.on_slurm(resources.memory, bool(resources.gpus))
+        memory = hardware.on_slurm(resources.memory, bool(resources.gpus))
         most = min(resources.cpus, math.ceil(len(due) / (options.jobs or 1)))
-    return {run.folder: min(room.seeds(needs[run.folder]), most) for run in due}
+    return {run.folder: min(memory.seeds(needs[run.folder]), most) for run in due}
 
 
 def _statuses(root: Path, runs: list[PlannedRun]) -> dict[str, status.Status]:

@@ -18,6 +18,7 @@ from runner.config import flag_bindings
 from runner.output import console
 from runner.pack import Pack
 from runner.run_experiment import Runner, create_fork, create_runner, load_gin_configs
+from runner.runs.run_directory import seed_folder
 
 _NOT_WITH_FORKS = ("game", "replay_dir", "init_from", "init_iteration", "freeze_torso", "debug")
 
@@ -63,7 +64,8 @@ def _forks(options: flags.FlagValues, seeds: list[int] | None) -> Runner | Pack:
     (files, bindings), origin = cli.gin_inputs(options), cli.path(options.fork_from)
 
     def create(base_dir: Path, seed: int | None) -> Runner:
-        parent = own if (own := origin / f"seed_{seed}").is_dir() else origin
+        own = origin if seed is None else origin / seed_folder(seed)
+        parent = own if own.is_dir() else origin
         return create_fork(
             parent, options.fork_iteration, base_dir, bindings, gin_files=files, seed=seed
         )
@@ -105,7 +107,7 @@ def _default_dir(files: list[Path], options: flags.FlagValues) -> Path:
     is_runs_own = [file.name for file in files] == ["config.gin"] and not options.debug
     if is_runs_own and files[0].with_name("run.json").exists():
         return files[0].parent  # A run's own config resumes that run.
-    seed = "seeds" if options.seeds else f"seed_{flag_bindings.runner_setting('seed')}"
+    seed = "seeds" if options.seeds else seed_folder(flag_bindings.runner_setting("seed"))
     parts = [cli.config_name(files), flag_bindings.bound_game(), *[seed] * (not options.seeds)]
     if options.debug:
         parts = ["debug", *parts[:2], f"{seed}_{datetime.datetime.now():%Y%m%d_%H%M%S}"]

@@ -30,6 +30,7 @@ CHANGEABLE = (
     "Runner.wandb_project",
 )
 _DESCRIBED = {"protocol", "spaces", "imports", "settings"}
+_SEED_PREFIX = "seed_"
 _WEIGHTS_FILE = "weights.{}.safetensors"
 
 
@@ -149,3 +150,14 @@ def _is_fork_or_none(fork: object) -> bool:
         case None | {"parent": str(), "iteration": int(), "seed": int(), "changes": dict()}:
             return True
     return False
+
+
+def seed_folder(seed: int) -> str:
+    """The name of a run among others that differ from it only in their seed."""
+    return f"{_SEED_PREFIX}{seed}"
+
+
+def seed_of(folder: Path) -> int | None:
+    """The seed that `seed_folder` named it for, if it did."""
+    number = folder.name.removeprefix(_SEED_PREFIX)
+    return int(number) if number.isdecimal() and number != folder.name else None

@@ -11,38 +11,38 @@ from runner.preparation.replay_location import WORKING_BYTES
 from runner.sweeps.packs import MOST_SEEDS
 from runner.training.resources import Needs, memory_limit
 
-GPU_SHARE = 0.75  # Of a card, as JAX takes it.
-_SMALL_CARD = 16e9  # Assumed on Slurm, where the job's card cannot be seen from here.
+GPU_SHARE = 0.75  # Of a GPU, as JAX takes it.
+_SMALL_GPU = 16e9  # Assumed on Slurm, where the job's GPU cannot be seen from here.
 
 
-class Room(NamedTuple):
-    """In bytes. On a machine with no GPU, `card` is 0."""
+class Memory(NamedTuple):
+    """In bytes. On a machine with no GPU, `gpu` is 0."""
 
-    memory: float
-    card: float
+    host: float
+    gpu: float
 
     def seeds(self, needs: Needs) -> int:
-        """The most that a job with this room should take, and at least one."""
-        device = self.card - WORKING_BYTES if self.card else math.inf
-        return min(max(needs.seeds_within(self.memory, device), 1), MOST_SEEDS)
+        """The most that a job with this memory should take, and at least one."""
+        device = self.gpu - WORKING_BYTES if self.gpu else math.inf
+        return min(max(needs.seeds_within(self.host, device), 1), MOST_SEEDS)
 
 
 class Machine(NamedTuple):
     memory: float
-    cards: list[str]  # As CUDA_VISIBLE_DEVICES names them.
-    card_bytes: float  # What JAX may take of the smallest.
+    gpus: list[str]  # As CUDA_VISIBLE_DEVICES names them.
+    gpu_bytes: float  # What JAX may take of the smallest.
 
-    def room(self, jobs: int) -> Room:
+    def memory_per_job(self, jobs: int) -> Memory:
         """For each of so many at once."""
-        per_card = math.ceil(jobs / max(len(self.cards), 1))
-        return Room(self.memory / jobs, self.card_bytes / per_card)
+        per_gpu = math.ceil(jobs / max(len(self.gpus), 1))
+        return Memory(self.memory / jobs, self.gpu_bytes / per_gpu)
 
     def slots(self, jobs: int, job_bytes: float) -> Sequence[str | None]:
-        """A card, or None, for each job that can run at once. `job_bytes` is the largest job's."""
-        if not self.cards:
+        """A GPU, or None, for each job that can run at once. `job_bytes` is the largest job's."""
+        if not self.gpus:
             return [None] * jobs
-        per_card = max(int(self.card_bytes // (job_bytes + WORKING_BYTES)), 1)
-        return [*self.cards * per_card][:jobs]
+        per_gpu = max(int(self.gpu_bytes // (job_bytes + WORKING_BYTES)), 1)
+        return [*self.gpus * per_gpu][:jobs]
 
 
 def this_machine() -> Machine:
@@ -50,12 +50,12 @@ def this_machine() -> Machine:
         return Machine(memory_limit(), [], 0)
     devices = jax.devices()
     named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
-    cards = named[: len(devices)] if all(named) else [str(n) for n in range(len(devices))]
+    gpus = named[: len(devices)] if all(named) else [str(n) for n in range(len(devices))]
     sizes = ((device.memory_stats() or {}).get("bytes_limit", 0) for device in devices)
-    return Machine(memory_limit(), cards, min(sizes))
+    return Machine(memory_limit(), gpus, min(sizes))
 
 
-def on_slurm(memory: str, has_gpu: bool) -> Room:
+def on_slurm(memory: str, has_gpu: bool) -> Memory:
     """`memory` is as sbatch takes it, such as 32G."""
     num_bytes = int(memory[:-1]) * 1024 ** ("KMGT".index(memory[-1]) + 1)
-    return Room(num_bytes, GPU_SHARE * _SMALL_CARD * has_gpu)
+    return Memory(num_bytes, GPU_SHARE * _SMALL_GPU * has_gpu)

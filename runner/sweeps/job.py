@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from replay.disk import folders, storage
+from runner.runs.run_directory import seed_of
 from runner.runs.writing import explaining_write_errors, is_in_use
 from runner.sweeps import packs
 from runner.sweeps.hardware import GPU_SHARE
@@ -40,7 +41,7 @@ class Job:
     def runs(self) -> list[PlannedRun]:
         return [self.run, *self.others]
 
-    def train(self, card: str | None = None, jobs_per_gpu: int = 1) -> bool:
+    def train(self, gpu: str | None = None, jobs_per_gpu: int = 1) -> bool:
         """Returns False if it was stopped. A run's failure is left in its error.txt.
 
         It sees only that GPU, if one is named, and takes a share of it among so many jobs.
@@ -55,7 +56,7 @@ class Job:
                 stack.enter_context(explaining_write_errors(folder))
                 stack.enter_context(folders.holding(folder))
                 storage.remove(folder / ERROR_FILE)
-            return self._train_in(places, environment_for(card, jobs_per_gpu))
+            return self._train_in(places, environment_for(gpu, jobs_per_gpu))
 
     def _train_in(self, places: list[Path], environment: dict[str, str]) -> bool:
         first, *others = places
@@ -82,7 +83,7 @@ class Job:
         if status:
             log_text = (first / LOG_FILE).read_bytes()[start:].decode(errors="replace")
             for folder in places:
-                if cause := _cause(log_text, status, folder.name.removeprefix("seed_")):
+                if cause := _cause(log_text, status, seed_of(folder)):
                     storage.write_text(folder / ERROR_FILE, cause + "\n")
         return True
 
@@ -98,17 +99,17 @@ class Job:
                 self._process.wait(seconds)
 
 
-def environment_for(card: str | None, jobs_per_gpu: int) -> dict[str, str]:
-    environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": card} if card else {})
+def environment_for(gpu: str | None, jobs_per_gpu: int) -> dict[str, str]:
+    environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
     if jobs_per_gpu > 1 and not any(name in os.environ for name in _SHARE_VARIABLES):
         # JAX's usual share, divided. It grows by doubling, and would starve the other jobs.
         environment[_SHARE_VARIABLES[0]] = f"{GPU_SHARE / jobs_per_gpu:.4f}"
     return environment
 
 
-def _cause(log: str, status: int, seed: str) -> str | None:
+def _cause(log: str, status: int, seed: int | None) -> str | None:
     """Why that seed failed, or None if it was one of a pack and did not."""
-    ending = rf"^Seed {re.escape(seed)}: (?:It has stopped: (.*)|.*Results are in )"
+    ending = rf"^Seed {seed}: (?:It has stopped: (.*)|.*Results are in )"
     if own := re.search(ending, log, re.MULTILINE):
         return own[1]
     if status < 0:

@@ -19,15 +19,15 @@ def run(root: Path, packs: Sequence[Sequence[PlannedRun]], slots: Sequence[str |
     On a signal to stop, each run that is going saves before this returns.
     """
     jobs, free = [Job(root, *pack) for pack in packs], queue.SimpleQueue[str | None]()
-    for card in slots:
-        free.put(card)
+    for gpu in slots:
+        free.put(gpu)
 
     def train(job: Job) -> None:
-        card = free.get()
+        gpu = free.get()
         try:
-            job.train(card, jobs_per_gpu=slots.count(card))
+            job.train(gpu, jobs_per_gpu=slots.count(gpu))
         finally:
-            free.put(card)
+            free.put(gpu)
 
     total, count = sum(map(len, packs)), 0
     with StopSignals(), concurrent.futures.ThreadPoolExecutor(max(len(slots), 1)) as pool:

@@ -11,7 +11,7 @@ from runner import cli
 from runner.config import flag_bindings, gin_statements
 from runner.output import console
 from runner.run_experiment import Runner, create_fork, create_runner, load_gin_configs
-from runner.runs.run_directory import RunDirectory
+from runner.runs.run_directory import RunDirectory, seed_folder, seed_of
 from runner.sweeps import grid, manifest
 from runner.sweeps.manifest import PlannedRun
 from runner.training.resources import Needs
@@ -77,7 +77,7 @@ def of_forks(
 
     def case(folder: Path, seeds: list[int]) -> _Case:
         def build(bindings: list[str], own: Path, seed: int) -> Runner:
-            parent = folder / f"seed_{seed}"
+            parent = folder / seed_folder(seed)
             return create_fork(parent, iteration, own, bindings, gin_files=gin_files, seed=seed)
 
         flags = [f"--fork_from={folder}", f"--fork_iteration={iteration}"]
@@ -99,8 +99,7 @@ def _seeds_by_folder(parents: Path, root: Path) -> Iterator[tuple[Path, list[int
         found |= {Path(origin, Path(run.folder).name) for origin in origins}
     runs = sorted(run for run in found if run.is_relative_to(parents))
     for folder, its_runs in itertools.groupby(runs, lambda run: run.parent):
-        numbers = (run.name.removeprefix("seed_") for run in its_runs)
-        if seeds := sorted(int(number) for number in numbers if number.isdecimal()):
+        if seeds := sorted(seed for seed in map(seed_of, its_runs) if seed is not None):
             yield folder, seeds
 
 
@@ -127,7 +126,7 @@ def _plan(
             flags += [f"--gin_bindings={binding}" for binding in bindings] + case.flags
             try:
                 place = Path(*(c.folder for c in choices), case.place(bindings))
-                folders = {seed: place / f"seed_{seed}" for seed in case.seeds}
+                folders = {seed: place / seed_folder(seed) for seed in case.seeds}
                 begun = (s for s in case.seeds if RunDirectory(root / folders[s]).run_json.exists())
                 seed = next(begun, case.seeds[0])  # One that has begun also checks the resume.
                 runner = case.build(bindings, root / folders[seed], seed)

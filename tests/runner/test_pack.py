@@ -145,7 +145,7 @@ def test_jobs_are_spread_over_the_visible_cards_and_no_more_than_fit(monkeypatch
     assert machine.slots(9, 7 * GB) == ["5", "GPU-ab12"] * 2
     assert machine.slots(9, 14 * GB) == ["5", "GPU-ab12"]
     needs = Needs(memory=1e9, disk=0, device=7 * GB)
-    assert [machine.room(jobs).seeds(needs) for jobs in (2, 4)] == [2, 1]
+    assert [machine.memory_per_job(jobs).seeds(needs) for jobs in (2, 4)] == [2, 1]
     assert hardware.on_slurm("2G", has_gpu=False).seeds(needs) == 4
 
     started = []
