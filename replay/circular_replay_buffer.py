@@ -385,7 +385,7 @@ class ReplayBuffer:
     def _load_state(self, state: Tree) -> None:
         """Completes a new buffer whose rings and rows have been put back."""
         self._rng.bit_generator.state = state["rng"]
-        self.add_count = int(state["counts"].sum())
+        self.add_count = int(self._rings.counts.sum())
         self._update_invalid_range()
         self._index_new_rows()
 

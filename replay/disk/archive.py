@@ -51,7 +51,7 @@ class ReplayArchive:
         """Fills a new buffer. With `skip_damage`, it goes on without an unreadable segment."""
         rings, columns = buffer._rings, buffer._raw_columns()
         rings.load_state(saved["buffer"])
-        live = []
+        live, oldest = [], rings.oldest
         for entry in saved["live"]:
             try:
                 segment = segments.read(self._directory / entry["name"], entry["checksum"])
@@ -62,7 +62,7 @@ class ReplayArchive:
                 continue
             live.append(entry)
             for env, whole in enumerate(segment.trajectories):
-                trajectory = whole.since(rings.oldest[env])
+                trajectory = whole.since(oldest[env])
                 slots = rings.slots(env, trajectory.start, trajectory.stop)
                 for name, column in columns.items():
                     column[slots] = trajectory.columns[name]
