@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from agents.intervener import Intervener
 from runner import train
 from runner.training.trainer import Trainer
 
@@ -135,12 +136,20 @@ def assert_batches_equal(batch, other):
 @contextlib.contextmanager
 def stop_at(step):
     """The run inside gets SIGTERM once it has taken so many training steps."""
-    between_steps = Trainer._between_steps
+    between_steps, until_due = Trainer._between_steps, Intervener.steps_until_due
 
     def signalling(trainer, signals):
         if trainer._agent.training_steps >= step:
             signal.raise_signal(signal.SIGTERM)
         between_steps(trainer, signals)
 
-    with mock.patch.object(Trainer, "_between_steps", signalling), pytest.raises(SystemExit):
+    def until_stop(intervener):
+        """Chunks are sized by the clock, so one could end anywhere past the step."""
+        return min(until_due(intervener), step - intervener._agent.training_steps)
+
+    with (
+        mock.patch.object(Trainer, "_between_steps", signalling),
+        mock.patch.object(Intervener, "steps_until_due", until_stop),
+        pytest.raises(SystemExit),
+    ):
         yield

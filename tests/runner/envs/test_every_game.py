@@ -8,7 +8,7 @@ TWO_PLAYERS = ("combat", "joust", "maze_craze", "warlords")
 BINDINGS = ["Runner.num_iterations = 1", "Runner.training_steps = 200"]
 BINDINGS += ["Runner.evaluation_steps = 0", "Runner.finish_episodes = False"]
 BINDINGS += ["import tests.parts", "DQNAgent.network = @SmallNetwork"]
-BINDINGS += ["ReplayBuffer.replay_capacity = 1000"]
+BINDINGS += ["ReplayBuffer.replay_capacity = 1000", "DQNAgent.min_replay_history = 190"]
 
 
 @pytest.mark.slow
