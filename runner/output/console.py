@@ -32,6 +32,13 @@ class _SurvivingStream:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
+    def __eq__(self, other: object) -> bool:
+        # When logging is reconfigured, as by submitit, absl closes a stream unequal to sys.stderr.
+        return self._stream == other
+
+    def __hash__(self) -> int:
+        return hash(self._stream)
+
     def write(self, text: str) -> int:
         self._call(self._stream.write, text)
         return len(text)

@@ -1,6 +1,7 @@
 """What a terminal does to a command: Ctrl-C, a closed pipe, a hang-up."""
 
 import contextlib
+import io
 import os
 import pty
 import signal
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from absl.logging import PythonHandler
 
 from runner import sweep, train
 from runner.output import console
@@ -106,3 +108,13 @@ def test_one_of_a_thing_is_singular(monkeypatch, capsys):
     train_cartpole("run", "Runner.successful_score = 0", "Runner.evaluation_episodes = 1")
     errors = capsys.readouterr().err
     assert all(text in errors for text in (" 1 core)", "over 1 episode,", "within 1 iteration."))
+
+
+def test_logging_that_is_reconfigured_in_a_run_leaves_a_notebooks_stream_open():
+    with contextlib.redirect_stderr(io.StringIO()) as stream:
+        from_before = PythonHandler()
+        with console.surviving_closed_streams(), console.surviving_closed_streams():
+            from_within = PythonHandler()
+            from_before.close()
+        from_within.close()
+    assert not stream.closed
