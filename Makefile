@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 DEMO_DIR ?= runs/demo
 
+# The tests start many Pythons, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo bench test lint test-quick test-slow
 
 install: $(VENV)/installed
