@@ -39,7 +39,7 @@ def _flags() -> flags.FlagValues:
     values.text("init_from", "Start from the weights of this run, ours or Dopamine's.")
     values.text("init_iteration", "With --init_from: latest, best or a number. Default: latest.")
     values.switch("freeze_torso", "Train only the output layers.")
-    values.switch("debug", "Go through every phase in seconds, in a new directory.")
+    values.switch("debug", "Go through every phase in 400 steps, in a new directory.")
     values.switch("dry_run", "Print the settings, memory and disk, and write nothing.")
     return values
 
