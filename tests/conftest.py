@@ -28,6 +28,7 @@ def is_quick(config):
 
 
 def pytest_configure(config):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share a GPU.
     # XLA's older emitters compile in half the time. It aborts on a flag that it does not know.
     if is_quick(config) and jax.__version_info__[:2] == (0, 10):
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --{_FUSION_EMITTERS}=false"
