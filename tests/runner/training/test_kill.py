@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -76,16 +77,20 @@ def check(preset, bindings, kills, seed, finish_here=False):
     assert_same_outcome("killed", "unbroken")
     assert not is_saving("killed")
 
-    process = launch("stopped", 600)
-    wait_for_step("stopped", 1, process)
-    time.sleep(3 * seconds)
-    process.terminate()
-    status, errors = finish(process)
-    assert (status, "Run the same command to go on" in errors) == (128 + signal.SIGTERM, True)
-    state = storage.load_tree(saves("stopped")[max(saves("stopped"))])
-    assert any(
-        games["lengths"].any() for p in ("training", "evaluation") if (games := state[p]["games"])
-    )
+    def stops_within_an_episode():
+        shutil.rmtree("stopped", ignore_errors=True)
+        process = launch("stopped", 600)
+        wait_for_step("stopped", 1, process)
+        time.sleep(rng.uniform(2, 4) * seconds)
+        process.terminate()
+        status, errors = finish(process)
+        assert (status, "Run the same command to go on" in errors) == (128 + signal.SIGTERM, True)
+        state = storage.load_tree(saves("stopped")[max(saves("stopped"))])
+        under_way = filter(None, (state[phase]["games"] for phase in ("training", "evaluation")))
+        return any(games["lengths"].any() for games in under_way)
+
+    # A signal is heard at a chunk's end, which now and then is an episode's too.
+    assert any(stops_within_an_episode() for _ in range(4))
     assert complete("stopped") == 0
     assert_same_outcome("stopped", "unbroken")
     return cut_saves
