@@ -1,6 +1,5 @@
 """A circular buffer that stores each frame once and builds stacks and returns on sampling."""
 
-import itertools
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +8,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from replay.core import frames, transitions
+from replay.core import transitions
 from replay.core.rings import Rings
 from replay.core.row_index import Change, RowIndex
-from replay.core.transitions import FINAL, PADDING, STEP, TERMINAL, ReplayElement
+from replay.core.row_store import RowStore
+from replay.core.transitions import ReplayElement
 from replay.disk.storage import PathLike, Tree
-from replay.dopamine import whole_buffer
+from replay.dopamine import interchange, whole_buffer
 from replay.dopamine.interchange import CHECKPOINT_DURATION, Shard
 from replay.errors import SettingError
 
@@ -29,8 +29,6 @@ class ReplayBuffer:
         compress: keep observations compressed.
         seed: seeds the sampling.
     """
-
-    _loads_priorities = False
 
     def __init__(
         self,
@@ -64,23 +62,18 @@ class ReplayBuffer:
         self._update_horizon = update_horizon
         self._gamma = gamma
         self._strict_cursor = strict_cursor
-        self._compress = compress
         self._rng = np.random.default_rng(seed)
         self._window = transitions.window_offsets(stack_size, update_horizon)
-        self._elements = [
+        elements = [
             ReplayElement("observation", observation_shape, observation_dtype),
             ReplayElement("action", action_shape, action_dtype),
             ReplayElement("reward", reward_shape, reward_dtype),
             ReplayElement("terminal", (), terminal_dtype),
             *(extra_storage_types or ()),
         ]
-
-        self._rings = Rings(num_streams, replay_capacity // num_streams)
-        self._num_slots = num_streams * self._rings.size
-        self._store: dict[str, Any] = {
-            element.name: self._blank_column(element) for element in self._elements
-        }
-        self._misfit: str | None = None  # Why loaded arrays cannot be used.
+        rings = Rings(num_streams, replay_capacity // num_streams)
+        self._rows = RowStore(elements, rings, stack_size, compress=compress)
+        self._num_slots = num_streams * rings.size
         self._reset_index()
         self.add_count = 0
         self.invalid_range = np.zeros(stack_size, np.int64)
@@ -92,6 +85,19 @@ class ReplayBuffer:
     @property
     def batch_size(self) -> int:
         return self._batch_size
+
+    @property
+    def row_store(self) -> RowStore:
+        return self._rows
+
+    @property
+    def _rings(self) -> Rings:
+        return self._rows.rings
+
+    @property
+    def _store(self) -> dict[str, Any]:
+        """The columns, under Dopamine's name for them."""
+        return self._rows.columns
 
     def cursor(self, stream: int = 0) -> int:
         """The slot that the stream's next row will take."""
@@ -113,89 +119,35 @@ class ReplayBuffer:
         Give `final_observation`, the one that followed the action, if the episode was cut there.
         """
         self._check_add_types(*record)
-        is_terminal = bool(record[3])
-        record = (*record[:3], is_terminal, *record[4:])
-        # Convert first: a value that does not fit must fail before any row is overwritten.
-        values = [
-            np.asarray(v, element.type) for v, element in zip(record, self._elements, strict=True)
-        ]
-        if final_observation is not None:
-            _check_shape(self._elements[0], final_observation)
-
-        if self._newest_kind(stream) != STEP:
-            self._pad(stream)
-        self._write(stream, TERMINAL if is_terminal else STEP, values)
-        if final_observation is not None:
-            self.truncate(final_observation, stream=stream)
+        self._rows.add(record, final_observation, stream)
+        self._count_rows()
 
     def add_steps(self, *records: np.ndarray) -> None:
         """Like `add` for T steps of all N streams, from columns [T, N, ...] that fit the rings."""
-        self._require_fit()
-        rings, streams = self._rings, np.arange(len(self._rings))
         self._check_add_types(*(record[0, 0] for record in records))
-        if {record.shape[1] for record in records} != {len(rings)}:
-            raise ValueError(f"A step has one record for each of the {len(rings)} streams.")
-        terminals = records[3] != 0
-        records = (*records[:3], terminals, *records[4:])
-        kinds = np.where(terminals, TERMINAL, STEP)
-
-        # Padding follows a terminal step, so the steps are written in runs that end at one.
-        is_padded = terminals[:-1].any(axis=1) & (self._stack_size > 1)
-        stops = [*(np.flatnonzero(is_padded) + 1).tolist(), len(terminals)]
-        for start, stop in itertools.pairwise([0, *stops]):
-            newest = self._index.kinds[rings.slot(streams, rings.counts - 1)]
-            for stream in np.flatnonzero((newest != STEP) & (self._stack_size > 1)).tolist():
-                self._pad(stream)
-            ahead = np.arange(stop - start)[:, None]
-            self._write(streams, kinds[start:stop], [r[start:stop] for r in records], ahead)
+        self._rows.add_steps(records)
+        self._count_rows()
 
     def truncate(self, final_observation: npt.ArrayLike, *, stream: int = 0) -> None:
         """Ends the stream's episode, if one is under way, without making it terminal."""
-        _check_shape(self._elements[0], final_observation)
-        if self._newest_kind(stream) == STEP:
-            self._write(stream, FINAL, [final_observation])
+        self._rows.truncate(final_observation, stream)
+        self._count_rows()
 
     def forget(self) -> None:
         """No row so far is drawn again. Rows go on being numbered, so saved segments stay apart."""
-        self._rings.forgotten[:] = self._rings.counts
+        self._rows.forget()
         self._reset_index()
 
     def _check_add_types(self, *record: Any) -> None:
-        if len(record) != len(self._elements):
-            names = ", ".join(element.name for element in self._elements)
-            raise ValueError(
-                f"Add expects {len(self._elements)} values ({names}), and got {len(record)}."
-            )
-        for element, value in zip(self._elements, record, strict=True):
-            _check_shape(element, value)
+        self._rows.check(record)
 
-    def _newest_kind(self, stream: int) -> int:
-        self._require_fit()
-        if not 0 <= stream < len(self._rings):
-            raise ValueError(f"stream is {stream}, and the buffer has {len(self._rings)}.")
-        return int(self._index.kinds[self._rings.slot(stream, int(self._rings.counts[stream]) - 1)])
-
-    def _pad(self, stream: int) -> None:
-        for _ in range(self._stack_size - 1):
-            self._write(stream, PADDING, [])
-
-    def _write(self, stream: Any, kind: Any, values: list[Any], ahead: Any = 0) -> None:
-        """Writes a row to a stream, or to streams [N] the rows `ahead` [T, 1] of their cursors.
-
-        Columns beyond `values` get zeros.
-        """
-        slots = self._rings.slot(stream, self._rings.counts[stream] + ahead)
-        for index, column in enumerate(self._store.values()):
-            column[slots] = values[index] if index < len(values) else 0
-        self._index.kinds[slots] = kind
-        self._rings.counts[stream] += np.size(ahead)
-        self.add_count += slots.size
-        self._update_invalid_range()
-
-    def _update_invalid_range(self) -> None:
+    def _count_rows(self) -> None:
+        """Updates Dopamine's two attributes. Until the first row they keep its initial values."""
         rings = self._rings
-        around_cursors = (rings.counts[:, None] - self._window[::-1]) % rings.size
-        self.invalid_range = (around_cursors + rings.first_slots[:, None]).ravel()
+        if count := int(rings.counts.sum()):
+            around_cursors = (rings.counts[:, None] - self._window[::-1]) % rings.size
+            self.add_count = count
+            self.invalid_range = (around_cursors + rings.first_slots[:, None]).ravel()
 
     # Validity.
 
@@ -209,12 +161,10 @@ class ReplayBuffer:
         return self._index.num_valid
 
     def _reset_index(self) -> None:
-        self._index = RowIndex(
-            self._rings, self._stack_size, self._update_horizon, self._strict_cursor
-        )
+        self._index = RowIndex(self._rows, self._update_horizon, self._strict_cursor)
 
     def _index_new_rows(self) -> None:
-        self._require_fit()
+        self._rows.require_fit()
         for change in self._index.refresh():
             self._on_change(change)
 
@@ -250,7 +200,7 @@ class ReplayBuffer:
         (the n-step return), next_action, next_reward, terminal and indices [B]; each extra and
         its next_ counterpart. Where terminal is 1, the next_ values mean nothing.
         """
-        self._require_fit()
+        self._rows.require_fit()
         batch_size = self._batch_size if batch_size is None else batch_size
         if indices is not None:
             slots = np.asarray(indices, np.int64)
@@ -278,7 +228,7 @@ class ReplayBuffer:
         columns = transitions.read_windows(self._store, windows, self._stack_size)
         if length is None:
             return columns
-        kinds = self._index.kinds[windows] * (offsets <= self._rings.ages(indices)[:, None])
+        kinds = self._rows.kinds[windows] * (offsets <= self._rings.ages(indices)[:, None])
         return *columns, transitions.steps_present(kinds, self._stack_size)
 
     def _require_transitions(self) -> None:
@@ -297,7 +247,7 @@ class ReplayBuffer:
 
     def rows(self) -> dict[str, Any]:
         """Every column [slots, ...] by name, and the rows' "kind". They are not copies."""
-        return self._store | {"kind": self._index.kinds}
+        return self._store | {"kind": self._rows.kinds}
 
     def all_priorities(self) -> tuple[np.ndarray, float]:
         """Each slot's, which is 0 where no transition starts, and that of a new transition."""
@@ -306,88 +256,43 @@ class ReplayBuffer:
 
     def latest_steps(self, count: int) -> np.ndarray:
         """The slots [T, N] of each stream's newest `count` steps, or of fewer if one has fewer."""
-        rings, found = self._rings, []
-        for stream, start in enumerate(rings.oldest.tolist()):
-            slots = rings.slots(stream, start, rings.counts[stream])
-            found.append(slots[np.isin(self._index.kinds[slots], (STEP, TERMINAL))])
-        count = min(count, *map(len, found))
-        return np.stack([slots[len(slots) - count :] for slots in found], axis=1)
+        return self._rows.latest_steps(count)
 
-    # Saving. `whole_buffer` has Dopamine's files.
+    # Saving: whole by `whole_buffer`, or a run's new rows by `replay.disk.archive`.
 
     def save(self, checkpoint_dir: PathLike, iteration_number: int) -> None:
         """Writes a gzip per array and public attribute, then removes an old iteration's."""
-        whole_buffer.write(Path(checkpoint_dir), iteration_number, self._contents())
+        interchange.write(Path(checkpoint_dir), iteration_number, self._files())
 
     def load(self, checkpoint_dir: PathLike, suffix: int | str, *, trusted: bool = False) -> None:
         """Adopts what `save` wrote, or on any error nothing.
 
         Pickles go through an allow-list, unless `trusted`.
         """
-        shard = Shard(Path(checkpoint_dir), suffix, trusted=trusted)
-        self._adopt(
-            whole_buffer.read(shard, self._attributes(), self._store, self._loads_priorities)
-        )
-        if self._misfit:
-            warnings.warn(self._misfit, stacklevel=2)
+        self._adopt(Shard(Path(checkpoint_dir), suffix, trusted=trusted))
+        if self._rows.misfit:
+            warnings.warn(self._rows.misfit, stacklevel=2)
+
+    def sampling_state(self) -> Tree:
+        """All that later batches depend on, beside the rows."""
+        return {"rng": self._rng.bit_generator.state}
+
+    def restore_sampling_state(self, state: Tree) -> None:
+        """Completes a new buffer whose rows have been put back."""
+        self._rng.bit_generator.state = state["rng"]
+        self._count_rows()
+        self._index_new_rows()
 
     def _attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
-    def _contents(self) -> whole_buffer.Contents:
-        timeouts = np.flatnonzero(self._index.kinds == FINAL)
-        return whole_buffer.Contents(self._attributes(), self._store, self._rings.counts, timeouts)
+    def _files(self) -> dict[str, Any]:
+        return whole_buffer.files(self._attributes(), self._rows)
 
-    def _adopt(self, saved: whole_buffer.Contents) -> None:
-        vars(self).update(saved.attributes, add_count=int(saved.counts.sum()), _store=saved.columns)
+    def _adopt(self, shard: Shard) -> None:
+        attributes, self._rows = whole_buffer.read(shard, self._attributes(), self._rows)
+        vars(self).update(attributes)
         self._reset_index()
-        self._misfit = saved.misfit(self._elements, self._rings)
-        if self._misfit:
-            return
-        self._rings.counts[:] = saved.counts
-        for stream, start in enumerate(self._rings.oldest):
-            slots = self._rings.slots(stream, start, saved.counts[stream])
-            self._index.kinds[slots] = saved.kinds(
-                slots, self._stack_size, from_beginning=not start
-            )
-        if self._compress:
-            dense = self._store["observation"]
-            self._store["observation"] = self._frame_column(frames.compress(dense), dense.dtype)
-
-    def _require_fit(self) -> None:
-        if self._misfit:
-            raise SettingError(self._misfit)
-
-    def _blank_column(self, element: ReplayElement) -> Any:
-        if self._compress and element.name == "observation":
-            return self._frame_column(
-                np.zeros(self._num_slots, frames.FRAME_REFERENCE), element.type
-            )
-        return np.zeros((self._num_slots, *element.shape), element.type)
-
-    def _frame_column(
-        self, references: np.ndarray, dtype: npt.DTypeLike
-    ) -> frames.CompressedFrames:
-        return frames.CompressedFrames(references, self._observation_shape, dtype, len(self._rings))
-
-    # Incremental checkpoints of a compressed buffer: `replay.disk.archive` moves the rows.
-
-    def _raw_columns(self) -> dict[str, np.ndarray]:
-        """Writable views of all that a row holds, with references in place of frames."""
-        observations = self._store["observation"]
-        for stream in range(len(self._rings)):
-            observations.seal(stream)
-        return self._store | {"observation": observations.references, "kind": self._index.kinds}
-
-    def _state(self) -> Tree:
-        return self._rings.state() | {"rng": self._rng.bit_generator.state}
-
-    def _load_state(self, state: Tree) -> None:
-        """Completes a new buffer whose rings and rows have been put back."""
-        self._rng.bit_generator.state = state["rng"]
-        self.add_count = int(self._rings.counts.sum())
-        self._update_invalid_range()
-        self._index_new_rows()
 
 
 def require_capacity(capacity: int, stack_size: int, horizon: int, num_streams: int) -> None:
@@ -397,8 +302,3 @@ def require_capacity(capacity: int, stack_size: int, horizon: int, num_streams: 
             f"There is not enough capacity: replay_capacity is {capacity}, and a stack of "
             f"{stack_size} with a horizon of {horizon} in {num_streams} stream(s) needs {needed}."
         )
-
-
-def _check_shape(element: ReplayElement, value: Any) -> None:
-    if np.shape(value) != tuple(element.shape):
-        raise ValueError(f"{element.name} has shape {np.shape(value)}, not {tuple(element.shape)}.")

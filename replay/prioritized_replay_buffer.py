@@ -10,7 +10,7 @@ from replay.core.priorities import PriorityRule
 from replay.core.row_index import Change
 from replay.core.sum_tree import SumTree
 from replay.disk.storage import Tree
-from replay.dopamine.whole_buffer import Contents
+from replay.dopamine.interchange import PRIORITIES, Shard
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
@@ -20,7 +20,6 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     largest priority seen so far. A row that starts none has priority 0.
     """
 
-    _loads_priorities = True
     _tree: SumTree
     _max_priority: float
 
@@ -65,23 +64,21 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         priorities = np.where(change.is_new, self._max_priority, self._tree.leaves[change.slots])
         self._tree.set(change.slots, priorities * change.valid)
 
-    def _contents(self) -> Contents:
-        return super()._contents()._replace(priorities=self.all_priorities())
+    def _files(self) -> dict[str, Any]:
+        return super()._files() | {PRIORITIES: np.append(*self.all_priorities())}
 
-    def _adopt(self, saved: Contents) -> None:
-        super()._adopt(saved)
-        if saved.priorities and not self._misfit:
-            self.restore_priorities(*saved.priorities)
+    def _adopt(self, shard: Shard) -> None:
+        saved = shard.priorities()  # First, as a damaged file must leave the buffer as it was.
+        super()._adopt(shard)
+        if saved and not self._rows.misfit:
+            self.restore_priorities(*saved)
 
-    def _state(self) -> Tree:
-        self._index_new_rows()
-        return super()._state() | {
-            "priorities": self._tree.leaves,
-            "max_priority": self._max_priority,
-        }
+    def sampling_state(self) -> Tree:
+        priorities, largest = self.all_priorities()
+        return super().sampling_state() | {"priorities": priorities, "max_priority": largest}
 
-    def _load_state(self, state: Tree) -> None:
-        super()._load_state(state)
+    def restore_sampling_state(self, state: Tree) -> None:
+        super().restore_sampling_state(state)
         self.restore_priorities(state["priorities"], state["max_priority"])
 
     def all_priorities(self) -> tuple[np.ndarray, float]:

@@ -35,6 +35,10 @@ class Rings:
     def slots(self, stream: int, start: int, stop: int) -> np.ndarray:
         return stream * self.size + np.arange(start, stop) % self.size
 
+    def held(self) -> list[np.ndarray]:
+        """For each stream, the slots of the rows that it still has, oldest first."""
+        return [self.slots(s, start, self.counts[s]) for s, start in enumerate(self.oldest)]
+
     def neighbours(self, slots: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """The slots [B, W] at `offsets` [W] from `slots` [B], each within its own ring."""
         places = slots[:, None] % self.size

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replay.core import transitions
-from replay.core.rings import Rings
+from replay.core.row_store import RowStore
 from replay.core.transitions import ABSENT
 
 _CHUNK_ROWS = 65_536  # Bounds the temporary arrays of work on the whole buffer.
@@ -22,15 +22,14 @@ class Change(NamedTuple):
 class RowIndex:
     """Adding a row only sets its kind. `refresh` then judges all the new rows in one pass."""
 
-    def __init__(self, rings: Rings, stack_size: int, horizon: int, strict_cursor: bool) -> None:
-        self._rings = rings
-        self._stack_size = stack_size
+    def __init__(self, rows: RowStore, horizon: int, strict_cursor: bool) -> None:
+        self._rings, self._kinds = rows.rings, rows.kinds
+        self._stack_size = rows.stack_size
         self._horizon = horizon
         self._strict_cursor = strict_cursor
-        self._window = transitions.window_offsets(stack_size, horizon)
-        self._judged_counts = np.zeros(len(rings), np.int64)
-        self.kinds = np.zeros(len(rings) * rings.size, np.uint8)
-        self.valid = np.zeros(len(self.kinds), bool)
+        self._window = transitions.window_offsets(rows.stack_size, horizon)
+        self._judged_counts = np.zeros(len(rows.rings), np.int64)
+        self.valid = np.zeros(len(rows.kinds), bool)
         self.num_valid = 0
 
     def refresh(self) -> Iterator[Change]:
@@ -68,7 +67,7 @@ class RowIndex:
     def _judge(self, slots: np.ndarray) -> np.ndarray:
         size, ages = self._rings.size, self._rings.ages(slots)
         window_ages = ages[:, None] - self._window
-        kinds = self.kinds[self._rings.neighbours(slots, self._window)]
+        kinds = self._kinds[self._rings.neighbours(slots, self._window)]
         kinds[(window_ages < 0) | (window_ages >= size)] = ABSENT
         valid = transitions.starts_transition(kinds, self._stack_size)
         if self._strict_cursor:

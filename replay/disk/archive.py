@@ -1,7 +1,4 @@
-"""Incremental checkpoints of a compressed buffer: each save writes only the rows that are new.
-
-This is the buffer's other half, and the one module that uses its private members.
-"""
+"""Incremental checkpoints of a compressed buffer: each save writes only the rows that are new."""
 
 import warnings
 from collections.abc import Callable, Collection
@@ -36,20 +33,22 @@ class ReplayArchive:
 
     def keep_up_with(self, buffer: ReplayBuffer) -> None:
         """Writes a dataset's rows before the buffer overwrites them. Call it between steps."""
-        rings = buffer._rings
+        rings = buffer.row_store.rings
         if self._keep and (rings.counts - self._written).max() > rings.size // 2:
             self.write_new_rows(buffer)
 
     def save(self, buffer: ReplayBuffer) -> Tree:
         """Writes the new rows, and returns what a manifest must hold for `restore`."""
         self.write_new_rows(buffer)
-        while self._live and (self._live[0]["stops"] <= buffer._rings.oldest).all():
+        rings = buffer.row_store.rings
+        while self._live and (self._live[0]["stops"] <= rings.oldest).all():
             del self._live[0]
-        return {"live": list(self._live), "kept": list(self._kept), "buffer": buffer._state()}
+        state = rings.state() | buffer.sampling_state()
+        return {"live": list(self._live), "kept": list(self._kept), "buffer": state}
 
     def restore(self, buffer: ReplayBuffer, saved: Tree, *, skip_damage: bool = False) -> None:
         """Fills a new buffer. With `skip_damage`, it goes on without an unreadable segment."""
-        rings, columns = buffer._rings, buffer._raw_columns()
+        rings, columns = buffer.row_store.rings, buffer.row_store.sealed_columns()
         rings.load_state(saved["buffer"])
         live, oldest = [], rings.oldest
         for entry in saved["live"]:
@@ -66,7 +65,7 @@ class ReplayArchive:
                 slots = rings.slots(env, trajectory.start, trajectory.stop)
                 for name, column in columns.items():
                     column[slots] = trajectory.columns[name]
-        buffer._load_state(saved["buffer"])
+        buffer.restore_sampling_state(saved["buffer"])
         self._live, self._written = live, rings.counts.copy()
         self._kept = sorted(files_named(saved)) if self._keep else list(saved["kept"])
 
@@ -86,7 +85,7 @@ class ReplayArchive:
         return self._listed
 
     def write_new_rows(self, buffer: ReplayBuffer) -> None:
-        rings, columns = buffer._rings, buffer._raw_columns()
+        rings, columns = buffer.row_store.rings, buffer.row_store.sealed_columns()
         if (rings.counts == self._written).all():
             return
         trajectories = []
@@ -95,7 +94,7 @@ class ReplayArchive:
             trajectories.append(
                 segments.Trajectory(start, {n: c[slots] for n, c in columns.items()})
             )
-        observations = buffer._store["observation"]
+        observations = buffer.row_store.columns["observation"]
         layout = segments.Layout(observations.shape[1:], observations.dtype, self._game())
 
         # A new name every time: any file here may belong to a save that is still needed.

@@ -1,72 +1,69 @@
 """A whole buffer in Dopamine's files: what `ReplayBuffer.save` writes and `load` reads."""
 
-from collections.abc import Collection, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
-from replay.core import transitions
+from replay.core import frames, transitions
 from replay.core.rings import Rings
-from replay.core.transitions import ReplayElement
+from replay.core.row_store import RowStore
 from replay.dopamine import interchange
 
 
-class Contents(NamedTuple):
-    attributes: dict[str, Any]  # The buffer's public ones, by name.
-    columns: dict[str, Any]  # [slots, ...] by name.
-    counts: np.ndarray  # [N]: the rows ever added to each stream.
-    timeouts: np.ndarray  # The slots that hold the last frame of a truncated episode.
-    priorities: tuple[np.ndarray, float] | None = None  # Each slot's, and the largest seen.
-
-    def misfit(self, elements: Sequence[ReplayElement], rings: Rings) -> str | None:
-        """Why a buffer of these elements and rings cannot use the columns, or None if it can."""
-        if len(self.counts) != len(rings):
-            return (
-                f"The loaded replay has {len(self.counts)} streams, and this buffer {len(rings)}."
-            )
-        for name, shape, _ in elements:
-            found, expected = np.shape(self.columns[name]), (len(rings) * rings.size, *shape)
-            if found != expected:
-                return (
-                    f"The loaded {name} array has shape {found}, and this buffer needs {expected}. "
-                    "Load it into a buffer with the capacity and shapes that it was saved with."
-                )
-        return None
-
-    def kinds(self, slots: np.ndarray, stack_size: int, *, from_beginning: bool) -> np.ndarray:
-        """Those of one stream's rows, oldest first. The files do not hold them."""
-        return transitions.infer_kinds(
-            self.columns["terminal"][slots],
-            np.isin(slots, self.timeouts),
-            stack_size,
-            from_beginning=from_beginning,
-        )
-
-
-def write(directory: Path, iteration: int, contents: Contents) -> None:
-    attributes, columns, counts, timeouts, priorities = contents
-    files = attributes | {interchange.column_file(name): array for name, array in columns.items()}
-    files |= {
+def files(attributes: dict[str, Any], rows: RowStore) -> dict[str, Any]:
+    """The contents of each file by its name, for `interchange.write`."""
+    timeouts, counts = np.flatnonzero(rows.kinds == transitions.FINAL), rows.rings.counts
+    return {
+        **attributes,
+        **{interchange.column_file(name): array for name, array in rows.columns.items()},
         "add_count": np.array(attributes["add_count"]),
         interchange.EPISODE_ENDS: set(timeouts.tolist()) or None,
         interchange.STREAM_COUNTS: counts if len(counts) > 1 else None,
-        interchange.PRIORITIES: np.append(*priorities) if priorities else None,
+        interchange.PRIORITIES: None,
     }
-    interchange.write(directory, iteration, files)
 
 
 def read(
-    shard: interchange.Shard,
-    attributes: Collection[str],
-    columns: Collection[str],
-    with_priorities: bool,
-) -> Contents:
-    shard.require([*attributes, *map(interchange.column_file, columns)])
-    return Contents(
-        {name: shard.read(name) for name in attributes},
-        {name: shard.read(interchange.column_file(name)) for name in columns},
-        shard.stream_counts(),
-        shard.episode_ends(),
-        shard.priorities() if with_priorities else None,
-    )
+    shard: interchange.Shard, names: Collection[str], like: RowStore
+) -> tuple[dict[str, Any], RowStore]:
+    """The attributes of these names, and the rows in a new store with the layout of `like`."""
+    shard.require([*names, *map(interchange.column_file, like.columns)])
+    attributes = {name: shard.read(name) for name in names}
+    columns = {name: shard.read(interchange.column_file(name)) for name in like.columns}
+    counts, timeouts = shard.stream_counts(), shard.episode_ends()
+    attributes["add_count"] = int(counts.sum())
+
+    rings = Rings(len(like.rings), like.rings.size)
+    rows = RowStore(like.elements, rings, like.stack_size, compress=like.compress, columns=columns)
+    rows.misfit = _misfit(rows, len(counts))
+    if rows.misfit:
+        return attributes, rows
+    rings.counts[:] = counts
+    for slots, oldest in zip(rings.held(), rings.oldest, strict=True):  # The files have no kinds.
+        rows.kinds[slots] = transitions.infer_kinds(
+            columns["terminal"][slots],
+            np.isin(slots, timeouts),
+            rows.stack_size,
+            from_beginning=not oldest,
+        )
+    if rows.compress:
+        dense = columns["observation"]
+        rows.columns["observation"] = frames.CompressedFrames(
+            frames.compress(dense), dense.shape[1:], dense.dtype, len(rings)
+        )
+    return attributes, rows
+
+
+def _misfit(rows: RowStore, num_streams: int) -> str | None:
+    """Why the loaded columns cannot be used, or None if they can."""
+    if num_streams != len(rows.rings):
+        return f"The loaded replay has {num_streams} streams, and this buffer {len(rows.rings)}."
+    for name, shape, _ in rows.elements:
+        found, expected = np.shape(rows.columns[name]), (len(rows.kinds), *shape)
+        if found != expected:
+            return (
+                f"The loaded {name} array has shape {found}, and this buffer needs {expected}. "
+                "Load it into a buffer with the capacity and shapes that it was saved with."
+            )
+    return None

@@ -118,6 +118,24 @@ def test_a_loaded_buffer_goes_on_as_the_saved_one(tmp_path, buffer_type, seed):
         case.assert_matches(loaded)
 
 
+def test_loading_replaces_rows_that_were_forgotten(tmp_path):
+    case = filled(ReplayBuffer, 0, steps=300)
+    case.buffer.save(tmp_path, 0)
+    case.buffer.forget()
+    case.buffer.load(tmp_path, 0)
+    case.assert_matches(case.buffer)
+
+
+def test_damaged_priorities_leave_the_buffer_untouched(tmp_path):
+    case = filled(PrioritizedReplayBuffer, 0, steps=300)
+    case.buffer.save(tmp_path, 0)
+    (tmp_path / "$priorities$_ckpt.0.gz").write_bytes(b"no gzip")
+    buffer = case.create()
+    with pytest.raises(DamagedFileError, match="priorities"):
+        buffer.load(tmp_path, 0)
+    assert buffer.is_empty()
+
+
 def test_a_real_prioritized_buffer_loads_with_its_priorities(dopamine_files):
     buffer = PrioritizedReplayBuffer((11, 1), 1, 50_000, 32, 3, observation_dtype=np.float32)
     buffer.load(dopamine_files / "prioritized-wrapped" / "checkpoints", 9)
