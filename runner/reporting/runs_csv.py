@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from replay.disk.storage import PathLike
+from runner.config.resolved_config import comparable
 from runner.reporting.groups import Group
 from runner.reporting.measures import ABOUT_A_RUN, ABOUT_AN_ITERATION, Measures
 from runner.reporting.report import Report, load_report
@@ -57,6 +58,6 @@ def _varying_settings(groups: list[Group]) -> list[str]:
     values = collections.defaultdict(set)
     for group in groups:
         for name, value in _settings(group.runs[0]).items():
-            values[name].add(value)
+            values[name].add(comparable(value))
     splitting = {name for group in groups for name in group.settings}
     return [name for name, found in values.items() if len(found) > 1 or name in splitting]

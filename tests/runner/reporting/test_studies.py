@@ -85,6 +85,15 @@ def test_switches_are_marked_and_each_task_has_its_evaluation_curve():
     assert not any(comparison.aggregates for comparison in found.comparisons.values())
 
 
+def test_two_spellings_of_a_value_are_one_setting():
+    for seed, spelling in enumerate(["[1e3]", "[1000]"]):
+        write(f"runs/a/{seed}", "Pong", seed, [1], {"Mine.sizes": spelling, "Mine.n": "1"})
+    write("runs/b/0", "Pong", 0, [1], {"Mine.sizes": "[1000.0]", "Mine.n": "2"})
+    found = load_report(["runs"])
+    assert [len(group.runs) for group in found.groups] == [2, 1]
+    assert [name for name in run_table(found)[0] if name.startswith("Mine")] == ["Mine.n"]
+
+
 def test_labels_are_presets_unless_the_user_names_and_orders_the_groups():
     write("runs/a/0", "Pong", 0, [1], {"Mine.n": "1"}, preset="der")
     write("runs/a/1", "Pong", 1, [1], {"Mine.n": "1"})  # From before presets were recorded.
