@@ -67,7 +67,9 @@ class ReplayAgent(BaseAgent):
         is_prioritized = self.replay_scheme == "prioritized"
         self._priority_rule = replay_source.priority_rule() if is_prioritized else None
         super().__post_init__()
-        is_debug = all(getattr(self, name) == value for name, value in self.debug_settings)
+        # Values are all that marks a debug run once it is stored, and its user may change one.
+        as_debug = [name for name, value in self.debug_settings if getattr(self, name) == value]
+        is_debug = "target_update_period" in as_debug and len(as_debug) > 1
         is_asked = self.target_update_period != ReplayAgent.target_update_period and not is_debug
         if self.target_tau and is_asked:
             warnings.warn(

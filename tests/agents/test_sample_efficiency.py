@@ -146,6 +146,13 @@ def test_a_period_of_copies_beside_an_averaged_target_is_named(period):
         small_agent(target_tau=0.25, target_update_period=period)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("own", [{}, {"min_replay_history": 20}, {"epsilon_decay_period": 7}])
+def test_the_period_of_a_debug_run_is_not_named(own):
+    agent = small_agent(target_tau=0.25, **dict(DQNAgent.debug_settings) | own)
+    assert agent.update_schedule().copy_period is None
+
+
 @pytest.mark.parametrize(
     ("bindings", "count", "first", "last"),
     [([], 3, [20_002, 40_003], 60_004), (["Resets.period = 5_001"], 18, [5_002, 10_003], 90_019)],
