@@ -4,7 +4,9 @@ import argparse
 import gc
 from collections.abc import Iterator, Sequence
 
-from benchmarks.common import BareEmulators, Row, Training, beside_bare, show
+from agents import ReplayAgent
+from benchmarks.common import BareEmulators, Row, Training, beside_bare, bound_agent, show
+from runner.run_experiment import load_gin_configs
 
 PRESETS = ("dqn", "rainbow", "rainbow_fast", "pqn", "btr")
 LOCATIONS = ("device", "host")
@@ -17,7 +19,8 @@ def rows(
     seconds: float = 5,
 ) -> Iterator[Row]:
     for preset in presets:
-        for location in ("device",) if preset in ("pqn", "ppo") else locations:
+        load_gin_configs(f"{preset}.gin", bindings)
+        for location in locations if issubclass(bound_agent(), ReplayAgent) else ("device",):
             gc.collect()  # Or the last preset's ring would still be on the GPU.
             ours = Training(f"{preset}.gin", f"Runner.replay_location = '{location}'", *bindings)
             ours.compile()

@@ -32,13 +32,17 @@ def show(rows: Iterable[Row]) -> None:
         print(f"| {measure} | {figure} |", flush=True)
 
 
+def bound_agent() -> type:
+    return agent_class(gin.query_parameter("create_agent.agent_name"))
+
+
 class Training:
     """A preset's training phase, at its final epsilon, after a short warm-up."""
 
     def __init__(self, preset: str, *bindings: str, learns: bool = True, seed: int = 0) -> None:
         prepare_process()
         load_gin_configs(preset, bindings)
-        agent_type = agent_class(gin.query_parameter("create_agent.agent_name"))
+        agent_type = bound_agent()
         self.num_envs = gin.get_bindings("Runner").get("num_envs", 1)
         if learns and issubclass(agent_type, ReplayAgent):
             gin.bind_parameter(f"{agent_type.__name__}.min_replay_history", 40 * self.num_envs)

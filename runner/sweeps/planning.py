@@ -91,7 +91,7 @@ def of_forks(
 
 def _seeds_by_folder(parents: Path, root: Path) -> Iterator[tuple[Path, list[int]]]:
     """The parents that are there, and those of the sweep's earlier forks, which outlive them."""
-    found = {path.parent for path in parents.rglob("seed_*/run.json")}
+    found = {path.parent for path in parents.rglob("*/run.json")}
     for run in manifest.read(root).values():
         origins = (
             f.removeprefix("--fork_from=") for f in run.flags if f.startswith("--fork_from=")
