@@ -72,7 +72,7 @@ class ReplayBuffer:
             *(extra_storage_types or ()),
         ]
         rings = Rings(num_streams, replay_capacity // num_streams)
-        self._rows = RowStore(elements, rings, stack_size, compress=compress)
+        self._row_store = RowStore(elements, rings, stack_size, compress=compress)
         self._num_slots = num_streams * rings.size
         self._reset_index()
         self.add_count = 0
@@ -88,16 +88,21 @@ class ReplayBuffer:
 
     @property
     def row_store(self) -> RowStore:
-        return self._rows
+        """For saving and restoring. Steps go in through the buffer, and `load` replaces it."""
+        return self._row_store
 
     @property
     def _rings(self) -> Rings:
-        return self._rows.rings
+        return self._row_store.rings
 
     @property
     def _store(self) -> dict[str, Any]:
         """The columns, under Dopamine's name for them."""
-        return self._rows.columns
+        return self._row_store.columns
+
+    @_store.setter
+    def _store(self, columns: dict[str, Any]) -> None:
+        self._row_store.columns = columns
 
     def cursor(self, stream: int = 0) -> int:
         """The slot that the stream's next row will take."""
@@ -119,27 +124,33 @@ class ReplayBuffer:
         Give `final_observation`, the one that followed the action, if the episode was cut there.
         """
         self._check_add_types(*record)
-        self._rows.add(record, final_observation, stream)
+        if final_observation is not None:
+            self._row_store.check_observation(final_observation)
+        self._row_store.add(record, stream)
         self._count_rows()
+        if final_observation is not None:
+            self.truncate(final_observation, stream=stream)
 
     def add_steps(self, *records: np.ndarray) -> None:
         """Like `add` for T steps of all N streams, from columns [T, N, ...] that fit the rings."""
         self._check_add_types(*(record[0, 0] for record in records))
-        self._rows.add_steps(records)
-        self._count_rows()
+        try:
+            self._row_store.add_steps(records)
+        finally:  # A value that does not fit may follow rows that were written.
+            self._count_rows()
 
     def truncate(self, final_observation: npt.ArrayLike, *, stream: int = 0) -> None:
         """Ends the stream's episode, if one is under way, without making it terminal."""
-        self._rows.truncate(final_observation, stream)
+        self._row_store.truncate(final_observation, stream)
         self._count_rows()
 
     def forget(self) -> None:
         """No row so far is drawn again. Rows go on being numbered, so saved segments stay apart."""
-        self._rows.forget()
+        self._row_store.forget()
         self._reset_index()
 
     def _check_add_types(self, *record: Any) -> None:
-        self._rows.check(record)
+        self._row_store.check(record)
 
     def _count_rows(self) -> None:
         """Updates Dopamine's two attributes. Until the first row they keep its initial values."""
@@ -161,10 +172,10 @@ class ReplayBuffer:
         return self._index.num_valid
 
     def _reset_index(self) -> None:
-        self._index = RowIndex(self._rows, self._update_horizon, self._strict_cursor)
+        self._index = RowIndex(self._row_store, self._update_horizon, self._strict_cursor)
 
     def _index_new_rows(self) -> None:
-        self._rows.require_fit()
+        self._row_store.require_fit()
         for change in self._index.refresh():
             self._on_change(change)
 
@@ -200,7 +211,7 @@ class ReplayBuffer:
         (the n-step return), next_action, next_reward, terminal and indices [B]; each extra and
         its next_ counterpart. Where terminal is 1, the next_ values mean nothing.
         """
-        self._rows.require_fit()
+        self._row_store.require_fit()
         batch_size = self._batch_size if batch_size is None else batch_size
         if indices is not None:
             slots = np.asarray(indices, np.int64)
@@ -228,7 +239,7 @@ class ReplayBuffer:
         columns = transitions.read_windows(self._store, windows, self._stack_size)
         if length is None:
             return columns
-        kinds = self._rows.kinds[windows] * (offsets <= self._rings.ages(indices)[:, None])
+        kinds = self._row_store.kinds[windows] * (offsets <= self._rings.ages(indices)[:, None])
         return *columns, transitions.steps_present(kinds, self._stack_size)
 
     def _require_transitions(self) -> None:
@@ -247,7 +258,7 @@ class ReplayBuffer:
 
     def rows(self) -> dict[str, Any]:
         """Every column [slots, ...] by name, and the rows' "kind". They are not copies."""
-        return self._store | {"kind": self._rows.kinds}
+        return self._store | {"kind": self._row_store.kinds}
 
     def all_priorities(self) -> tuple[np.ndarray, float]:
         """Each slot's, which is 0 where no transition starts, and that of a new transition."""
@@ -256,7 +267,7 @@ class ReplayBuffer:
 
     def latest_steps(self, count: int) -> np.ndarray:
         """The slots [T, N] of each stream's newest `count` steps, or of fewer if one has fewer."""
-        return self._rows.latest_steps(count)
+        return self._row_store.latest_steps(count)
 
     # Saving: whole by `whole_buffer`, or a run's new rows by `replay.disk.archive`.
 
@@ -269,16 +280,17 @@ class ReplayBuffer:
 
         Pickles go through an allow-list, unless `trusted`.
         """
-        self._adopt(Shard(Path(checkpoint_dir), suffix, trusted=trusted))
-        if self._rows.misfit:
-            warnings.warn(self._rows.misfit, stacklevel=2)
+        shard = Shard(Path(checkpoint_dir), suffix, trusted=trusted)
+        self._adopt(shard, *whole_buffer.read(shard, self._attributes(), self._row_store))
+        if self._row_store.misfit:
+            warnings.warn(self._row_store.misfit, stacklevel=2)
 
     def sampling_state(self) -> Tree:
         """All that later batches depend on, beside the rows."""
         return {"rng": self._rng.bit_generator.state}
 
     def restore_sampling_state(self, state: Tree) -> None:
-        """Completes a new buffer whose rows have been put back."""
+        """Completes a new buffer whose rows have been put back, and counts and indexes those."""
         self._rng.bit_generator.state = state["rng"]
         self._count_rows()
         self._index_new_rows()
@@ -287,11 +299,10 @@ class ReplayBuffer:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def _files(self) -> dict[str, Any]:
-        return whole_buffer.files(self._attributes(), self._rows)
+        return whole_buffer.files(self._attributes(), self._row_store)
 
-    def _adopt(self, shard: Shard) -> None:
-        attributes, self._rows = whole_buffer.read(shard, self._attributes(), self._rows)
-        vars(self).update(attributes)
+    def _adopt(self, shard: Shard, attributes: dict[str, Any], rows: RowStore) -> None:
+        vars(self).update(attributes, _row_store=rows)
         self._reset_index()
 
 

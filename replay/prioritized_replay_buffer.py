@@ -8,6 +8,7 @@ import numpy.typing as npt
 from replay.circular_replay_buffer import ReplayBuffer
 from replay.core.priorities import PriorityRule
 from replay.core.row_index import Change
+from replay.core.row_store import RowStore
 from replay.core.sum_tree import SumTree
 from replay.disk.storage import Tree
 from replay.dopamine.interchange import PRIORITIES, Shard
@@ -67,10 +68,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def _files(self) -> dict[str, Any]:
         return super()._files() | {PRIORITIES: np.append(*self.all_priorities())}
 
-    def _adopt(self, shard: Shard) -> None:
+    def _adopt(self, shard: Shard, attributes: dict[str, Any], rows: RowStore) -> None:
         saved = shard.priorities()  # First, as a damaged file must leave the buffer as it was.
-        super()._adopt(shard)
-        if saved and not self._rows.misfit:
+        super()._adopt(shard, attributes, rows)
+        if saved and not rows.misfit:
             self.restore_priorities(*saved)
 
     def sampling_state(self) -> Tree:

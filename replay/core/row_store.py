@@ -16,8 +16,9 @@ from replay.errors import SettingError
 class RowStore:
     """`columns` [slots, ...] by name and `kinds` [slots], laid out as `rings` says.
 
-    The `elements` begin with observation, action, reward and terminal. Given `columns` may have
-    any shape. Where they do not fit, `misfit` says why, and no row can be added.
+    The `elements` begin with observation, action, reward and terminal. Given `columns`, which
+    were written by `num_streams` streams, may have any shape. Where they do not fit, `misfit` says
+    why, and no row can be added.
     """
 
     def __init__(
@@ -28,29 +29,23 @@ class RowStore:
         *,
         compress: bool,
         columns: dict[str, Any] | None = None,
+        num_streams: int | None = None,
     ) -> None:
         self.elements, self.rings = elements, rings
         self.stack_size, self.compress = stack_size, compress
         self.kinds = np.zeros(len(rings) * rings.size, np.uint8)
-        self.misfit: str | None = None
         self.columns = columns or {element.name: self._blank(element) for element in elements}
+        self.misfit = self._misfit(num_streams or len(rings)) if columns else None
 
-    def add(
-        self, record: Sequence[Any], final_observation: npt.ArrayLike | None, stream: int
-    ) -> None:
-        """Writes one step, with the padding before an episode and any last frame after it."""
+    def add(self, record: Sequence[Any], stream: int) -> None:
+        """Writes a record that has passed `check`, after the padding that starts an episode."""
         is_terminal = bool(record[3])
         record = (*record[:3], is_terminal, *record[4:])
         # Convert first: a value that does not fit must fail before any row is overwritten.
         values = [np.asarray(v, e.type) for v, e in zip(record, self.elements, strict=True)]
-        if final_observation is not None:
-            _check_shape(self.elements[0], final_observation)
-
         if self._newest_kind(stream) != STEP:
             self._pad(stream)
         self._write(stream, TERMINAL if is_terminal else STEP, values)
-        if final_observation is not None:
-            self.truncate(final_observation, stream)
 
     def add_steps(self, records: Sequence[np.ndarray]) -> None:
         """Writes T steps of all N streams, from columns [T, N, ...] that fit the rings."""
@@ -73,7 +68,7 @@ class RowStore:
             self._write(streams, kinds[start:stop], [r[start:stop] for r in records], ahead)
 
     def truncate(self, final_observation: npt.ArrayLike, stream: int) -> None:
-        _check_shape(self.elements[0], final_observation)
+        self.check_observation(final_observation)
         if self._newest_kind(stream) == STEP:
             self._write(stream, FINAL, [final_observation])
 
@@ -91,6 +86,9 @@ class RowStore:
         for element, value in zip(self.elements, record, strict=True):
             _check_shape(element, value)
 
+    def check_observation(self, observation: npt.ArrayLike) -> None:
+        _check_shape(self.elements[0], observation)
+
     def require_fit(self) -> None:
         if self.misfit:
             raise SettingError(self.misfit)
@@ -107,6 +105,18 @@ class RowStore:
         for stream in range(len(self.rings)):
             observations.seal(stream)
         return self.columns | {"observation": observations.references, "kind": self.kinds}
+
+    def _misfit(self, num_streams: int) -> str | None:
+        if num_streams != (own := len(self.rings)):
+            return f"The loaded replay has {num_streams} streams, and this buffer {own}."
+        for name, shape, _ in self.elements:
+            found, expected = np.shape(self.columns[name]), (len(self.kinds), *shape)
+            if found != expected:
+                return (
+                    f"The loaded {name} array has shape {found}, and this buffer needs {expected}. "
+                    "Load it into a buffer with the capacity and shapes that it was saved with."
+                )
+        return None
 
     def _blank(self, element: ReplayElement) -> Any:
         if self.compress and element.name == "observation":

@@ -21,7 +21,9 @@ CHECKPOINT_DURATION = 4
 # Files that only some buffers have.
 EPISODE_ENDS = "episode_end_indices"  # A set of slots. Those not terminal are timeouts.
 STREAM_COUNTS = "$streams$_add_count"
+FORGOTTEN = "$streams$_forgotten"  # How many of each stream's first rows no longer count.
 PRIORITIES = "$priorities$"  # One per slot, then the largest ever seen.
+_OPTIONAL = (EPISODE_ENDS, STREAM_COUNTS, FORGOTTEN, PRIORITIES)
 
 MAX_COLUMN_BYTES = 100_000_000_000  # A million Atari frames are 7 GB.
 _CHUNK_BYTES = 1 << 20  # Small enough to stay in the processor's cache.
@@ -98,6 +100,13 @@ class Shard:
                 raise ValueError("a count is negative")
         return counts
 
+    def forgotten(self, counts: np.ndarray) -> np.ndarray:
+        """How many rows each stream has forgotten, of its `counts` [N]."""
+        if not self.path(FORGOTTEN).exists():
+            return np.zeros_like(counts)
+        with self._interpreting(FORGOTTEN):
+            return np.array(self.read(FORGOTTEN), np.int64).reshape(counts.shape)
+
     def episode_ends(self) -> np.ndarray:
         if not self.path(EPISODE_ENDS).exists():
             return np.zeros(0, np.int64)
@@ -151,13 +160,13 @@ class Shard:
 def write(directory: Path, iteration: int, files: dict[str, Any]) -> None:
     """Writes every file, and only then removes those of an old iteration."""
     write_shard(Shard(directory, iteration), files)
-    for name in {*files, EPISODE_ENDS, STREAM_COUNTS, PRIORITIES}:
+    for name in {*files, *_OPTIONAL}:
         Shard(directory, iteration - CHECKPOINT_DURATION).path(name).unlink(missing_ok=True)
 
 
 def write_shard(shard: Shard, files: dict[str, Any]) -> None:
     """An optional file whose value is None is left out."""
-    absent = {name for name in (EPISODE_ENDS, STREAM_COUNTS, PRIORITIES) if files.get(name) is None}
+    absent = {name for name in _OPTIONAL if files.get(name) is None}
     with contextlib.ExitStack() as renames:  # No file takes its name before all are written.
         for name in files.keys() - absent:
             raw = renames.enter_context(storage.atomic_write(shard.path(name)))

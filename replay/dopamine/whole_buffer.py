@@ -20,6 +20,7 @@ def files(attributes: dict[str, Any], rows: RowStore) -> dict[str, Any]:
         "add_count": np.array(attributes["add_count"]),
         interchange.EPISODE_ENDS: set(timeouts.tolist()) or None,
         interchange.STREAM_COUNTS: counts if len(counts) > 1 else None,
+        interchange.FORGOTTEN: rows.rings.forgotten if rows.rings.forgotten.any() else None,
         interchange.PRIORITIES: None,
     }
 
@@ -35,17 +36,24 @@ def read(
     attributes["add_count"] = int(counts.sum())
 
     rings = Rings(len(like.rings), like.rings.size)
-    rows = RowStore(like.elements, rings, like.stack_size, compress=like.compress, columns=columns)
-    rows.misfit = _misfit(rows, len(counts))
+    rows = RowStore(
+        like.elements,
+        rings,
+        like.stack_size,
+        compress=like.compress,
+        columns=columns,
+        num_streams=len(counts),
+    )
     if rows.misfit:
         return attributes, rows
-    rings.counts[:] = counts
-    for slots, oldest in zip(rings.held(), rings.oldest, strict=True):  # The files have no kinds.
+    rings.load_state({"counts": counts, "forgotten": shard.forgotten(counts)})
+    is_unbroken = rings.oldest == rings.forgotten  # No row that counts has been overwritten.
+    for slots, from_beginning in zip(rings.held(), is_unbroken, strict=True):
         rows.kinds[slots] = transitions.infer_kinds(
             columns["terminal"][slots],
             np.isin(slots, timeouts),
             rows.stack_size,
-            from_beginning=not oldest,
+            from_beginning=from_beginning,
         )
     if rows.compress:
         dense = columns["observation"]
@@ -53,17 +61,3 @@ def read(
             frames.compress(dense), dense.shape[1:], dense.dtype, len(rings)
         )
     return attributes, rows
-
-
-def _misfit(rows: RowStore, num_streams: int) -> str | None:
-    """Why the loaded columns cannot be used, or None if they can."""
-    if num_streams != len(rows.rings):
-        return f"The loaded replay has {num_streams} streams, and this buffer {len(rows.rings)}."
-    for name, shape, _ in rows.elements:
-        found, expected = np.shape(rows.columns[name]), (len(rows.kinds), *shape)
-        if found != expected:
-            return (
-                f"The loaded {name} array has shape {found}, and this buffer needs {expected}. "
-                "Load it into a buffer with the capacity and shapes that it was saved with."
-            )
-    return None

@@ -197,3 +197,20 @@ def test_terminal_and_other_transitions_are_drawn_equally_often(steps):
     )
     assert counts.keys() == expected.keys()
     np.testing.assert_allclose(list(counts.values()), 2000, atol=5 * 2000**0.5)
+
+
+def test_a_last_frame_goes_through_a_subclass_s_truncate():
+    class Doubling(ReplayBuffer):
+        def truncate(self, final_observation, *, stream=0):
+            super().truncate(2 * final_observation, stream=stream)
+
+    buffer = Doubling((2,), 1, 8, 1)
+    buffer.add(np.ones(2), 0, 0, 0, final_observation=np.full(2, 7))
+    assert buffer.sample_transition_batch().next_state.ravel().tolist() == [14, 14]
+
+
+def test_rows_written_before_an_error_are_counted():
+    buffer = ReplayBuffer((2,), 2, 8, 1)
+    with pytest.raises(OverflowError):
+        buffer.add(np.ones(2), 0, 0, 0, final_observation=[300, 1])
+    assert buffer.add_count == buffer.cursor() == 2

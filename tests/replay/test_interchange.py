@@ -126,6 +126,22 @@ def test_loading_replaces_rows_that_were_forgotten(tmp_path):
     case.assert_matches(case.buffer)
 
 
+@pytest.mark.parametrize("steps_since", [0, 8, 300])
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_forgotten_before_a_save_stay_forgotten(tmp_path, seed, steps_since):
+    case = filled(ReplayBuffer, seed, steps=300)
+    case.buffer.forget()
+    for _ in range(steps_since):
+        case.model.step(case.rng, case.buffer)
+    case.buffer.save(tmp_path, 0)
+    loaded = case.create()
+    loaded.load(tmp_path, 0)
+    slots = range(case.buffer.replay_capacity)
+    assert [*map(loaded.is_valid_transition, slots)] == [
+        *map(case.buffer.is_valid_transition, slots)
+    ]
+
+
 def test_damaged_priorities_leave_the_buffer_untouched(tmp_path):
     case = filled(PrioritizedReplayBuffer, 0, steps=300)
     case.buffer.save(tmp_path, 0)
@@ -134,6 +150,9 @@ def test_damaged_priorities_leave_the_buffer_untouched(tmp_path):
     with pytest.raises(DamagedFileError, match="priorities"):
         buffer.load(tmp_path, 0)
     assert buffer.is_empty()
+    (tmp_path / "$store$_reward_ckpt.0.gz").unlink()
+    with pytest.raises(FileNotFoundError, match="reward"):
+        buffer.load(tmp_path, 0)
 
 
 def test_a_real_prioritized_buffer_loads_with_its_priorities(dopamine_files):
