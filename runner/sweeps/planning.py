@@ -97,10 +97,13 @@ def _seeds_by_folder(parents: Path, root: Path) -> Iterator[tuple[Path, list[int
             f.removeprefix("--fork_from=") for f in run.flags if f.startswith("--fork_from=")
         )
         found |= {Path(origin, Path(run.folder).name) for origin in origins}
-    runs = sorted(run for run in found if run.is_relative_to(parents))
-    for folder, its_runs in itertools.groupby(runs, lambda run: run.parent):
-        if seeds := sorted(seed for seed in map(seed_of, its_runs) if seed is not None):
-            yield folder, seeds
+    seeds = sorted(
+        (run.parent, seed)
+        for run in found
+        if run.is_relative_to(parents) and (seed := seed_of(run)) is not None
+    )
+    for folder, pairs in itertools.groupby(seeds, lambda pair: pair[0]):
+        yield folder, [seed for _, seed in pairs]
 
 
 def _plan(
