@@ -1,4 +1,4 @@
-"""The networks, and the layers that they are made of."""
+"""The networks, and the layers that they are made of. `agents` exports them all."""
 
 from agents.networks.base import Network
 from agents.networks.nature import MotionNetwork, NatureNetwork, RainbowNetwork
