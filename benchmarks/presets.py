@@ -1,12 +1,11 @@
-"""Each preset's training steps/s on Pong, past its warm-up."""
+"""Each preset's training steps/s on Pong, past its warm-up, and its peak memory."""
 
 import argparse
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.common import Row, Training, in_new_process, show, spread
+from benchmarks.common import Row, in_new_process, show, spread
 
 # Whole cycles of acting and updating, for about five seconds on two cores.
 STEPS = {
@@ -14,28 +13,29 @@ STEPS = {
     **{"iqn": 60, "munchausen_iqn": 60, "der": 60, "btr": 64, "rainbow_fast": 256},
     **{"pqn": 4096, "ppo": 1024},
 }
+TURNS = 3
+_PLAY = """
+import sys
+from benchmarks.common import Training
+training = Training(sys.argv[1] + ".gin")
+training.compile()
+print(training.play(int(sys.argv[2])))
+"""
 
 
-def rows(presets: list[str]) -> Iterator[Row]:
+def measure(preset: str, checkout: str) -> tuple[float, float]:
+    """Steps/s and peak MB, with that folder's code."""
+    child = in_new_process("-c", _PLAY, preset, STEPS[preset], cwd=checkout)
+    return float(child.output.split()[-1]), child.peak_bytes / 1e6
+
+
+def rows(presets: list[str], beside: str | None = None) -> Iterator[Row]:
+    checkouts = [".", beside] if beside else ["."]
     for preset in presets:
-        training = Training(f"{preset}.gin")
-        training.compile()
-        yield f"{preset}.gin", f"{training.play(STEPS[preset]):.2f} steps/s"
-
-
-def rows_beside(presets: list[str], checkout: str) -> Iterator[Row]:
-    def measure(preset: str, folder: str) -> tuple[float, float]:
-        child = in_new_process("-m", "benchmarks.presets", preset, cwd=folder)
-        return float(re.findall(r"([\d.]+) steps/s", child.output)[0]), child.peak_bytes / 1e6
-
-    for preset in presets:
-        turns = [[measure(preset, folder) for folder in (".", checkout)] for _ in range(3)]
-        (speed, other_speed), (peak, other_peak) = np.transpose(turns)
-        yield (
-            f"{preset}.gin",
-            f"{np.median(speed):.1f} steps/s, ratio {spread(speed / other_speed)}; "
-            f"peak {np.median(peak):,.0f} MB, ratio {spread(peak / other_peak)}",
-        )
+        turns = [[measure(preset, checkout) for checkout in checkouts] for _ in range(TURNS)]
+        for unit, (own, *others) in zip(("steps/s", "peak MB"), np.transpose(turns), strict=True):
+            ratios = [f"ratio {spread(own / other)}" for other in others]
+            yield f"`{preset}.gin`, {unit}", "; ".join([spread(own, 1), *ratios])
 
 
 if __name__ == "__main__":
@@ -43,4 +43,4 @@ if __name__ == "__main__":
     parser.add_argument("presets", nargs="*", default=list(STEPS))
     parser.add_argument("--beside", help="a checkout of another release, to alternate with")
     flags = parser.parse_args()
-    show(rows_beside(flags.presets, flags.beside) if flags.beside else rows(flags.presets))
+    show(rows(flags.presets, flags.beside))
