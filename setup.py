@@ -33,7 +33,7 @@ setup(
         "pydantic>=2.7",
         "rich>=13.9",
         "safetensors>=0.4.3",
-        "tensorboardX>=2.6.4",
+        "tensorboard>=2.18",
         "zstandard>=0.22",
     ],
     extras_require={
@@ -62,7 +62,6 @@ setup(
             "ruff",
             "scipy",
             "setuptools>=77",
-            "tensorboard",
         ],
     },
 )

@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 from benchmarks.common import Row, show
-from runner.output import metrics
+from runner.runs import metrics
 
 BINDINGS = [
     "Runner.num_iterations = 120",

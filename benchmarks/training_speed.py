@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.common import Row, in_new_process, show, spread
-from runner.output import metrics
+from runner.runs import metrics
 
 DOPAMINE_SIDE = Path(__file__).resolve().parents[1] / "tests/peer/dopamine_side.py"
 PEERS = {  # Their environment variables.

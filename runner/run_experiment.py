@@ -24,7 +24,7 @@ from runner.config.agent_names import AGENTS
 from runner.config.plan import Plan, Schedule
 from runner.envs import minatar_lib
 from runner.envs.game_names import find_game
-from runner.output import console, wandb_sink
+from runner.output import console
 from runner.preparation import replay_location, warm_start
 from runner.preparation.fork import Fork, require_forked_from
 from runner.process import prepare_process
@@ -37,6 +37,7 @@ from runner.training.curriculum import Curriculum
 from runner.training.experience import Experience, OnlinePlay
 from runner.training.iterations import Parts
 from runner.training.signals import StopSignals
+from runner.training.sinks import wandb_sink
 from runner.training.trainer import Trainer
 
 __all__ = [

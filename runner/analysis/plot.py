@@ -15,8 +15,9 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from replay.disk.storage import Tree
 from runner.analysis.measures import RANK_THRESHOLD
-from runner.output import console, metrics, plot_style
+from runner.output import console, plot_style
 from runner.output.plot_style import COLOURS, STYLE
+from runner.runs import metrics
 
 AXES = ("iterations", "frames", "steps")
 

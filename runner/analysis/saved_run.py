@@ -24,8 +24,8 @@ from runner.compat import logs as dopamine_logs
 from runner.config import gin_files, resolved_config
 from runner.envs import atari_lib, game_names, gym_lib, tasks
 from runner.envs.factory import EnvFactory
-from runner.output import console, metrics
-from runner.runs import batch_record, divergence, saved_agent
+from runner.output import console
+from runner.runs import batch_record, divergence, metrics, saved_agent
 from runner.runs.run_directory import RunDirectory
 
 BEFORE_TRAINING = -1

@@ -11,8 +11,8 @@ from runner.analysis.results import saved_states_files
 from runner.analysis.saved_run import SavedRun, training_id
 from runner.analysis.states import States
 from runner.envs.game_names import find_game
-from runner.output import console, metrics
-from runner.runs import replay_folder
+from runner.output import console
+from runner.runs import metrics, replay_folder
 from runner.runs.run_directory import RunDirectory
 
 DEFAULT_COUNT = 2048

@@ -1,1 +1,1 @@
-"""The console, metrics files, TensorBoard, W&B and video."""
+"""What the commands show and export: the console, plot style, spreadsheets and video."""

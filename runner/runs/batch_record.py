@@ -17,7 +17,8 @@ from replay.errors import UserError
 from runner.config import stored_settings
 from runner.config.agent_names import AGENTS
 from runner.config.resolved_config import ResolvedConfig, as_text
-from runner.output import console, metrics
+from runner.output import console
+from runner.runs import metrics
 from runner.runs.run_directory import RunDirectory
 
 # In place of run.json, for an agent that is not a `BaseAgent`: only reports can read such a run.

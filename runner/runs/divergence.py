@@ -11,7 +11,8 @@ import numpy as np
 from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.errors import UserError
-from runner.output import console, metrics
+from runner.output import console
+from runner.runs import metrics
 from runner.runs.run_directory import RunDirectory
 
 _FILE = "diverged.json"

@@ -3,7 +3,7 @@
 import math
 
 from replay.disk.storage import Tree
-from runner.output import metrics
+from runner.runs import metrics
 
 
 class History:

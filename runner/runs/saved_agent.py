@@ -19,8 +19,8 @@ from runner.config.agent_factory import create_agent
 from runner.envs import tasks
 from runner.envs.factory import EnvFactory
 from runner.envs.game_names import require_protocol
-from runner.output import console, metrics
-from runner.runs import checkpoints, divergence
+from runner.output import console
+from runner.runs import checkpoints, divergence, metrics
 from runner.runs.run_directory import CHANGEABLE, RunDirectory
 
 _NOT_FOR_ACTING = (

@@ -12,8 +12,7 @@ import rich.text
 
 from replay.disk import storage
 from replay.errors import UserError
-from runner.output import metrics
-from runner.runs import divergence
+from runner.runs import divergence, metrics
 from runner.runs.run_directory import RunDirectory
 from runner.runs.writing import is_in_use
 from runner.sweeps.job import ERROR_FILE

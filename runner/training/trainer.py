@@ -2,11 +2,11 @@
 
 from agents.learning.driver import DivergenceError
 from runner.config.plan import Plan
-from runner.output import console, sinks
+from runner.output import console
 from runner.runs import divergence
 from runner.runs.history import History
 from runner.runs.run_directory import RunDirectory
-from runner.training import notices
+from runner.training import notices, sinks
 from runner.training.iterations import Iterations, Parts
 from runner.training.run_status import RunStatus, summary
 from runner.training.saver import Saver

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from replay.disk.storage import Tree
-from runner.output.metrics import columns, names_in
 from runner.reporting.reading import diagnostics
 from runner.reporting.runs import (
     EVALUATION,
     RETURNS,
 )
+from runner.runs.metrics import columns, names_in
 
 _POSITIONS = ("iteration", "frames", "agent_steps")
 

@@ -12,8 +12,8 @@ from runner.analysis.diagnostics import STATES_COLUMN
 from runner.analysis.results import FOLDER_NAME, Results
 from runner.analysis.table import CAVEATS
 from runner.config.plan import Plan
-from runner.output.metrics import column, columns, names_in
 from runner.reporting.runs import IN_TRAINING, PLASTICITY_PROBE, RETURNS, Diagnostics
+from runner.runs.metrics import column, columns, names_in
 
 _PLOTTED = ("coherence", "srank", "dormant_ratio_0.1", "plasticity")
 _NOT_MEASURES = ("iteration", *RETURNS.values())

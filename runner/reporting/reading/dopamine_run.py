@@ -9,13 +9,13 @@ from replay.errors import MissingFileError
 from runner.compat import logs as dopamine_logs
 from runner.config.plan import Plan
 from runner.envs.game_names import game_in_path
-from runner.output.metrics import column
 from runner.reporting.reading import diagnostics
 from runner.reporting.reading.common import returns, scalars_of, shared_part
 from runner.reporting.runs import (
     PROTOCOL_FRAMES,
     Run,
 )
+from runner.runs.metrics import column
 
 
 def read(folder: Path, origin: Path, notes: list[str]) -> Run:

@@ -12,8 +12,6 @@ from runner.config.plan import Plan
 from runner.config.resolved_config import whole_number
 from runner.envs.game_names import ROM_IDS
 from runner.envs.tasks import VARIANT, of_protocol
-from runner.output import metrics
-from runner.output.metrics import column, columns
 from runner.reporting import atari100k
 from runner.reporting.reading import diagnostics
 from runner.reporting.reading.common import returns, scalars_of, shared_part
@@ -27,7 +25,8 @@ from runner.reporting.runs import (
     Run,
     State,
 )
-from runner.runs import batch_record, divergence
+from runner.runs import batch_record, divergence, metrics
+from runner.runs.metrics import column, columns
 from runner.runs.run_directory import CHANGEABLE, RunDirectory
 from runner.sweeps.job import ERROR_FILE
 

@@ -15,7 +15,7 @@ from tests.helpers import metrics, train_cartpole
 
 @pytest.mark.parametrize("keep_replay", [False, True])
 def test_bytes_written_and_calls_made_stay_level(keep_replay, monkeypatch):
-    monkeypatch.setattr("runner.output.metrics._LOGGED_ROWS_PER_ITERATION", 10)
+    monkeypatch.setattr("runner.training.sinks.dopamine_log._LOGGED_ROWS_PER_ITERATION", 10)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     play, finish, calls, totals = Iterations.play, Iterations.finish, [0], []
 
