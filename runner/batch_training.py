@@ -14,7 +14,7 @@ import numpy as np
 from replay.disk.storage import PathLike
 from runner.envs.vector import VectorEnv
 from runner.evaluation import batch_run_evaluation_episodes, evaluation_rule, summarise
-from runner.runs.batch_record import BatchRecord
+from runner.training.batch_record import BatchRecord
 from runner.training.loop import Loop
 
 _COLUMNS = ("steps", "episodes", "elapsed", "mean", "median", "stdev", "max", "min")

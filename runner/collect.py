@@ -25,8 +25,8 @@ from runner.collection import Collection
 from runner.config import agent_factory, flag_bindings, gin_files
 from runner.envs import atari_lib, game_names, gym_lib, tasks
 from runner.envs.factory import EnvFactory
+from runner.loading import saved_agent
 from runner.output import console
-from runner.runs import saved_agent
 from runner.runs.run_directory import RunDirectory
 
 _Player = tuple[BaseAgent, EnvFactory, int]  # And the iteration of its weights.

@@ -19,10 +19,12 @@ from runner.config import agent_factory, flag_bindings
 from runner.envs.factory import EnvFactory
 from runner.envs.resumable import History, ResumableEnv
 from runner.evaluation import evaluation_rule, summarise
-from runner.output import console, recording, video
-from runner.runs import divergence, saved_agent
+from runner.loading import saved_agent
+from runner.output import console, video
+from runner.runs import divergence
 from runner.runs.run_directory import RunDirectory
 from runner.runs.writing import explaining_write_errors
+from runner.training import recording
 from runner.training.loop import Loop
 from runner.training.stop_rules import Rule
 

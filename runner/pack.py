@@ -17,10 +17,10 @@ from replay.disk.storage import PathLike
 from replay.errors import SettingError, UserError
 from runner.config import flag_bindings
 from runner.output import console
-from runner.preparation import replay_location
 from runner.run_experiment import Runner, create_runner
 from runner.runs.run_directory import CHANGEABLE, seed_folder
 from runner.training.signals import StopSignals
+from runner.training.start import replay_location
 
 _SECONDS_BETWEEN_LOOKS = 0.1  # Python handles a signal only while the main thread runs.
 

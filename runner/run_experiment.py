@@ -24,13 +24,11 @@ from runner.config.agent_names import AGENTS
 from runner.config.plan import Plan, Schedule
 from runner.envs import minatar_lib
 from runner.envs.game_names import find_game
+from runner.loading.saved_agent import load_agent
 from runner.output import console
-from runner.preparation import replay_location, warm_start
-from runner.preparation.fork import Fork, require_forked_from
 from runner.process import prepare_process
 from runner.runs.checkpoints import has_save
 from runner.runs.run_directory import RunDirectory
-from runner.runs.saved_agent import load_agent
 from runner.runs.writing import writing_to
 from runner.training import offline, resources
 from runner.training.curriculum import Curriculum
@@ -38,6 +36,8 @@ from runner.training.experience import Experience, OnlinePlay
 from runner.training.iterations import Parts
 from runner.training.signals import StopSignals
 from runner.training.sinks import wandb_sink
+from runner.training.start import replay_location, warm_start
+from runner.training.start.fork import Fork, require_forked_from
 from runner.training.trainer import Trainer
 
 __all__ = [

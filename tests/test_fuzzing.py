@@ -15,9 +15,10 @@ from runner.analysis import states
 from runner.compat import checkpoints as dopamine_checkpoints
 from runner.compat import logs
 from runner.config import resolved_config
+from runner.loading import saved_agent
 from runner.reporting import load_report
 from runner.run_experiment import load_gin_configs
-from runner.runs import checkpoints, saved_agent
+from runner.runs import checkpoints
 from runner.runs.run_directory import RunDirectory
 from runner.sweeps import manifest, status
 from tests.helpers import ROOT

@@ -24,9 +24,11 @@ from runner.compat import logs as dopamine_logs
 from runner.config import gin_files, resolved_config
 from runner.envs import atari_lib, game_names, gym_lib, tasks
 from runner.envs.factory import EnvFactory
+from runner.loading import saved_agent
 from runner.output import console
-from runner.runs import batch_record, divergence, metrics, saved_agent
+from runner.runs import divergence, metrics
 from runner.runs.run_directory import RunDirectory
+from runner.training import batch_record
 
 BEFORE_TRAINING = -1
 

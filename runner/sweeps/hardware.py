@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import jax
 
-from runner.preparation.replay_location import WORKING_BYTES
 from runner.sweeps.packs import MOST_SEEDS
 from runner.training.resources import Needs, memory_limit
+from runner.training.start.replay_location import WORKING_BYTES
 
 GPU_SHARE = 0.75  # Of a GPU, as JAX takes it.
 _SMALL_GPU = 16e9  # Assumed on Slurm, where the job's GPU cannot be seen from here.

@@ -23,9 +23,9 @@ from agents.sources.window import Annealing, Reading, Window
 from replay.errors import SettingError
 from runner import train
 from runner.config.agent_names import AGENTS
+from runner.loading.saved_agent import SavedSpaces
 from runner.run_experiment import create_agent, load_agent, load_gin_configs
 from runner.runs import checkpoints, run_directory
-from runner.runs.saved_agent import SavedSpaces
 from tests.helpers import (
     ROOT,
     assert_same_outcome,

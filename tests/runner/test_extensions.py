@@ -9,8 +9,8 @@ import pytest
 
 from replay.disk import storage
 from runner import evaluate, train
-from runner.preparation.warm_start import _actions_differ
 from runner.run_experiment import load_agent
+from runner.training.start.warm_start import _actions_differ
 from tests.helpers import (
     ROOT,
     assert_same_outcome,

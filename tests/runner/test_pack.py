@@ -11,12 +11,12 @@ import pytest
 from replay.errors import SettingError
 from runner import sweep, train
 from runner.pack import Pack
-from runner.preparation import replay_location
 from runner.run_experiment import create_runner, load_gin_configs
 from runner.sweeps import hardware, local, manifest, packs
 from runner.sweeps.job import Job, environment_for
 from runner.sweeps.manifest import PlannedRun
 from runner.training.resources import Needs
+from runner.training.start import replay_location
 from runner.training.trainer import Trainer
 from tests.helpers import (
     TINY_CARTPOLE,

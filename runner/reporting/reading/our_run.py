@@ -25,10 +25,11 @@ from runner.reporting.runs import (
     Run,
     State,
 )
-from runner.runs import batch_record, divergence, metrics
+from runner.runs import divergence, metrics
 from runner.runs.metrics import column, columns
 from runner.runs.run_directory import CHANGEABLE, RunDirectory
 from runner.sweeps.job import ERROR_FILE
+from runner.training import batch_record
 
 _IRRELEVANT = (*(n for n in CHANGEABLE if not n.startswith("create_optimizer.")), "Runner.seed")
 _GAME_SETTINGS = (

@@ -165,7 +165,7 @@ def test_a_run_whose_files_are_deleted_around_its_lock_stops(monkeypatch, capsys
 @pytest.mark.parametrize(
     ("command", "flag", "midway"),
     [
-        (evaluate, "--record=run/steps.npz", "runner.output.recording.Recorder.batch_observe"),
+        (evaluate, "--record=run/steps.npz", "runner.training.recording.Recorder.batch_observe"),
         (coherence, "--batch_size=8", "runner.analysis.plot.save"),
     ],
 )

@@ -7,10 +7,10 @@ import pytest
 
 from replay.fixed_replay_buffer import FixedReplayBuffer
 from runner import train
-from runner.preparation import replay_location
 from runner.run_experiment import create_runner, load_gin_configs
 from runner.sweeps.job import environment_for
 from runner.training import resources
+from runner.training.start import replay_location
 from tests.helpers import cartpole_flags, metrics, train_cartpole
 
 ON_DEVICE = "Runner.replay_location = 'device'"

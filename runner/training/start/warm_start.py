@@ -18,8 +18,9 @@ from runner.compat import checkpoints as dopamine_checkpoints
 from runner.config.agent_names import AGENTS
 from runner.envs.emulators import AtariProtocol, Emulators
 from runner.envs.game_names import find_game, same_game
+from runner.loading import saved_agent
 from runner.output import console
-from runner.runs import divergence, saved_agent
+from runner.runs import divergence
 from runner.runs.run_directory import RunDirectory
 
 

@@ -1,0 +1,1 @@
+"""Loads settings, code and agents: from gin files, and from stored runs."""
