@@ -18,6 +18,7 @@ class Outcome(NamedTuple):
     terminals: Any  # bool [N]
     game_over: Any  # bool [N]
     truncations: Any = False  # bool [N]: the environment has cut an episode itself.
+    info: Any = {}  # noqa: RUF012. The environment's own scalars by name, each float32 [N].
 
 
 class CompiledStep(Protocol):
@@ -49,6 +50,7 @@ class Chunk(NamedTuple):
     steps: Step  # Each [T, N, ...].
     game_over: Any  # bool [T, N]
     halted: Any  # bool: `after_step` asked to stop.
+    info: Any  # `Outcome.info`, each [T, N]. The first `length` rows count.
 
 
 class _Carry(NamedTuple):
@@ -79,29 +81,30 @@ def play(
         agent, step, chunk, deadlines, _ = carry
         t = chunk.length
         agent, actor = act(agent, step, request.epsilons[t])
-        env_state, frames, rewards, terminals, game_over, is_cut = env_step(
+        env_state, frames, rewards, terminals, game_over, is_cut, info = env_step(
             chunk.env_state, actor.actions
         )
         deadlines = jnp.where(game_over & env_step.restarts, t + 1 + request.cap, deadlines)
         frames = frames.reshape(step.frames.shape).astype(step.frames.dtype)
         step = Step(frames, rewards.astype(jnp.float32), terminals, is_cut | (deadlines <= t + 1))
         agent, halted = after_step(agent, step)
-        actions, steps, ends = jax.tree.map(
+        actions, steps, ends, infos = jax.tree.map(
             lambda rows, row: jax.lax.dynamic_update_index_in_dim(rows, row, t, 0),
-            (chunk.actions, chunk.steps, chunk.game_over),
-            (actor.actions, step, game_over),
+            (chunk.actions, chunk.steps, chunk.game_over, chunk.info),
+            (actor.actions, step, game_over, info),
         )
         stops = request.stops_at_game_over | (not env_step.restarts)
         needs_host = (step.truncations | game_over & stops).any()
-        chunk = Chunk(env_state, t + 1, actions, steps, ends, halted)
+        chunk = Chunk(env_state, t + 1, actions, steps, ends, halted, infos)
         return _Carry(agent, step, chunk, deadlines, needs_host)
 
-    actions, steps, ends = jax.tree.map(
+    info = jax.eval_shape(env_step, request.env_state, request.steps_left).info
+    actions, steps, ends, infos = jax.tree.map(
         lambda row: jnp.zeros((len(request.epsilons), *row.shape), row.dtype),
-        (request.steps_left, request.step, request.step.terminals),
+        (request.steps_left, request.step, request.step.terminals, info),
     )
     no = jnp.bool_(False)
-    empty = Chunk(request.env_state, jnp.int32(0), actions, steps, ends, no)
+    empty = Chunk(request.env_state, jnp.int32(0), actions, steps, ends, no, infos)
     last = jax.lax.while_loop(
         goes_on, take_step, _Carry(agent, request.step, empty, request.steps_left, no)
     )
