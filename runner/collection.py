@@ -67,7 +67,9 @@ class Collection:
         self._folder, self._agent, self._envs, self._cap = folder, agent, envs, cap
         protocol = envs.describe() | {"max_steps_per_episode": cap}
         self._description: Tree = origin | {"num_envs": num_envs, "protocol": protocol}
-        self._archive = archive.ReplayArchive(folder / "replay", keep=True, game=lambda: envs.name)
+        self._archive = archive.ReplayArchive(
+            folder / "replay", keep=True, game=lambda: envs.name, task=lambda: envs.task
+        )
         self._replay = ReplayBuffer(
             agent.frame_shape,
             agent.state_shape[-1],

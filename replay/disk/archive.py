@@ -16,15 +16,20 @@ class ReplayArchive:
     """A folder of segments. Which of them count is up to the manifest that its owner commits.
 
     With `keep`, segments stay after the buffer has overwritten their rows, and make a dataset.
-    `game` names that of the rows that are new.
+    `game` and `task` return the names of what the new rows were played on.
     """
 
     def __init__(
-        self, directory: Path, *, keep: bool = False, game: Callable[[], str | None] = lambda: None
+        self,
+        directory: Path,
+        *,
+        keep: bool = False,
+        game: Callable[[], str | None] = lambda: None,
+        task: Callable[[], str | None] = lambda: None,
     ) -> None:
         self._directory = directory
         self._keep = keep
-        self._game = game
+        self._game, self._task = game, task
         self._live: list[Tree] = []  # The segments with rows that the buffer still holds.
         self._kept: list[str] = []
         self._written: np.ndarray | int = 0  # Rows of each environment that are on disk.
@@ -95,7 +100,9 @@ class ReplayArchive:
                 segments.Trajectory(start, {n: c[slots] for n, c in columns.items()})
             )
         observations = buffer.row_store.columns["observation"]
-        layout = segments.Layout(observations.shape[1:], observations.dtype, self._game())
+        layout = segments.Layout(
+            observations.shape[1:], observations.dtype, self._game(), self._task()
+        )
 
         # A new name every time: any file here may belong to a save that is still needed.
         files = self._files()

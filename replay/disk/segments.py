@@ -43,6 +43,7 @@ class Layout(NamedTuple):
     observation_shape: tuple[int, ...]
     observation_dtype: np.dtype
     game: str | None = None
+    task: str | None = None  # The game with its mode and difficulty, as `Runner.tasks` spells it.
 
     def dtype_for(self, wanted: npt.DTypeLike) -> np.dtype:
         """The type to read as. Dopamine keeps vectors in float64, and a network takes any float."""
@@ -51,7 +52,7 @@ class Layout(NamedTuple):
 
     def require(self, expected: "Layout", source: Path) -> None:
         """Refuses another layout. Axes of length 1 do not count: Dopamine's vectors have one."""
-        shape, dtype, _ = expected
+        shape, dtype = expected.observation_shape, expected.observation_dtype
         if _squeezed(shape) != _squeezed(self.observation_shape) or dtype != self.observation_dtype:
             raise SettingError(
                 f"{source} holds observations of shape {self.observation_shape} and type "
@@ -94,6 +95,7 @@ def write(path: Path, segment: Segment) -> str:
         "observation_shape": list(segment.layout.observation_shape),
         "observation_dtype": segment.layout.observation_dtype.name,
         "game": segment.layout.game,
+        "task": segment.layout.task,
     }
     return storage.save_tree(path, tree)
 
@@ -114,4 +116,4 @@ def _from_tree(tree: storage.Tree) -> Segment:
         for start, length, end in zip(tree["starts"], tree["lengths"], ends, strict=True)
     ]
     shape, dtype = tuple(tree["observation_shape"]), np.dtype(tree["observation_dtype"])
-    return Segment(trajectories, Layout(shape, dtype, tree["game"]))
+    return Segment(trajectories, Layout(shape, dtype, tree["game"], tree.get("task")))
