@@ -1,6 +1,6 @@
 """Shows how an agent's features changed: the same replay states go through every checkpoint.
 
-Given a sweep or another folder of runs, it takes each. A second call analyses only what is new.
+Given a folder of runs, such as a sweep, it analyses each. A second call computes only what is new.
 
 Example:
   python -m runner.coherence --checkpoint_dir=runs/rainbow/Pong/seed_0
@@ -15,7 +15,7 @@ from agents.config.settings import Fraction, check
 from replay.errors import SettingError
 from runner import cli
 from runner.analysis import jobs, plasticity, plot, saved_run
-from runner.analysis.state_choice import DEFAULT_COUNT, StateChoice
+from runner.analysis.state_choice import StateChoice
 from runner.output import console
 
 _SAMPLING_FLAGS = ("replay_dir", "run_number", "num_buffers", "replay_capacity")
@@ -33,10 +33,12 @@ def _flags() -> flags.FlagValues:
     )
     values.text("run_number", "The dataset's run. Default: what ends --checkpoint_dir, after a _.")
     values.text("states", "Another analysis's states.npz, to compare runs on the same states.")
-    values.count("batch_size", "How many states.", default=DEFAULT_COUNT)
+    values.count("batch_size", "How many states. Default: 16 a feature, from 2,048 to 32,768.")
     values.count("checkpoint_every", "Analyse every so many iterations.", default=1)
     values.switch("residual_td", "Analyse features(s) - gamma * features(s').")
-    flags.DEFINE_float("gamma", 0.99, "The discount of --residual_td.", 0, 1, values)
+    flags.DEFINE_float(
+        "gamma", None, "The discount of --residual_td. Default: the run's.", 0, 1, values
+    )
     values.count(
         "num_buffers", "How many shards to draw the states from.", default=StateChoice.num_buffers
     )
@@ -46,7 +48,9 @@ def _flags() -> flags.FlagValues:
         default=StateChoice.replay_capacity,
     )
     values.text("agent_name", "For a Dopamine run whose weights do not tell, such as jax_quantile.")
-    values.text("game", "For a Dopamine run: the game that it played.")
+    values.text(
+        "game", "Of a run's several tasks, the one to draw states from. Or a Dopamine run's game."
+    )
     values.gin()
     values.switch("debug_mode", "Use random states, and no replay.")
     values.count("seed", "Decides the states, and plasticity's targets.", default=0, least=0)
@@ -56,10 +60,15 @@ def _flags() -> flags.FlagValues:
     values.count("plasticity_targets", "How many targets to average over.", method.targets)
     values.count("plasticity_states", "How many of the states to fit.", method.states, least=2)
     flags.DEFINE_float(
-        "plasticity_learning_rate", method.learning_rate, "Adam's.", None, None, values
+        "plasticity_learning_rate",
+        method.learning_rate,
+        "Adam's learning rate in a fit.",
+        None,
+        None,
+        values,
     )
     flags.DEFINE_enum(
-        "x_axis", "iterations", plot.AXES, f"Of the plot: {', '.join(plot.AXES)}.", values
+        "x_axis", "iterations", plot.AXES, f"The plot's x axis: {', '.join(plot.AXES)}.", values
     )
     values.code()
     return values
@@ -70,7 +79,8 @@ def _analyse_all(options: flags.FlagValues) -> None:
         raise SettingError("Name the run with --checkpoint_dir. See --help.")
     if options.states and options.debug_mode:
         raise SettingError("Give --states or --debug_mode, not both.")
-    check("--gamma", options.gamma, Fraction)
+    if options.gamma is not None:
+        check("--gamma", options.gamma, Fraction)
     unused = [] if options.residual_td else ["gamma"]
     unused += _SAMPLING_FLAGS if options.states or options.debug_mode else ()
     unused += () if options.plasticity else _PLASTICITY_FLAGS
@@ -82,7 +92,7 @@ def _analyse_all(options: flags.FlagValues) -> None:
         options.agent_name, options.game, *cli.gin_inputs(options), options.seed, options.trust_code
     )
     choice = StateChoice(
-        count=options.batch_size if options["batch_size"].present else None,
+        count=options.batch_size,
         file=cli.path(options.states) if options.states else None,
         random=options.debug_mode,
         replay_dir=cli.path(options.replay_dir) if options.replay_dir else None,
@@ -92,16 +102,19 @@ def _analyse_all(options: flags.FlagValues) -> None:
         seed=options.seed,
     )
     method = {name: getattr(options, flag) for flag, name in _PLASTICITY_FLAGS.items()}
-    request = jobs.Request(
+    analysis = jobs.AnalysisOptions(
         run_flags=run_flags,
         choice=choice,
         checkpoint_every=options.checkpoint_every,
-        residual_gamma=options.gamma if options.residual_td else None,
-        probe=plasticity.Method(**method, seed=options.seed) if options.plasticity else None,
+        residual=options.residual_td,
+        gamma=options.gamma if options.residual_td else None,
+        plasticity_method=plasticity.Method(**method, seed=options.seed)
+        if options.plasticity
+        else None,
         axis=options.x_axis,
     )
     out = cli.path(options.out) if options.out else None
-    jobs.analyse_all(cli.path(options.checkpoint_dir), out, request)
+    jobs.analyse_all(cli.path(options.checkpoint_dir), out, analysis)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,8 +1,7 @@
 """The analysis of every checkpoint of one run, cached and written as it goes."""
 
 import dataclasses
-import hashlib
-import math
+import functools
 import time
 
 import numpy as np
@@ -11,10 +10,18 @@ from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError
 from runner.analysis import plasticity, plot, table
-from runner.analysis.feature_analysis import Diagnosis, FeatureAnalysis
+from runner.analysis.cache import (
+    EARLIER_MEASURES,
+    MATRIX,
+    MEASURES,
+    Cache,
+    file_digest,
+    plasticity_kind,
+)
+from runner.analysis.feature_analysis import CheckpointResult, FeatureAnalysis, count_features
 from runner.analysis.results import Results
 from runner.analysis.saved_run import BEFORE_TRAINING, SavedRun
-from runner.analysis.states import RANDOM, States
+from runner.analysis.states import States
 from runner.output import console
 
 _MATRICES_KEPT = 6
@@ -24,51 +31,44 @@ _SECONDS_BETWEEN_PLOTS = 60.0
 
 
 class CheckpointAnalysis:
+    """Computes what the cache lacks for a run's checkpoints, and writes the output files.
+
+    Plasticity is measured only if `method` is given. Without it, earlier values stay in the table.
+    """
+
     def __init__(
         self,
         run: SavedRun,
         states: States,
         results: Results,
+        cache: Cache,
+        *,
         residual_gamma: float | None,
+        method: plasticity.Method | None,
         axis: str,
     ) -> None:
-        self._run = run
-        self._results = results
-        self._axis = axis
-        self._states = states.state
-        self._num_states = len(states)
-        self._states_label = f"{len(states):,}{' random' if states.game == RANDOM else ''} states"
-        self._residual_gamma = residual_gamma
+        self._run, self._states, self._results, self._cache = run, states, results, cache
+        self._residual_gamma, self._method, self._axis = residual_gamma, method, axis
+        self._num_features = count_features(run.agent)
         self._features = FeatureAnalysis(run.agent, states, residual_gamma)
-        self._initial_weights = run.agent.learner.weights()
-        self._diagnoses: dict[int, Diagnosis] = {}  # Without their matrices.
-        self._method: Tree | None = None  # Of the plasticity in the table.
+        # A Dopamine run has no file for its initial weights, so the agent's own stand in.
+        has_all_files = all(run.checkpoints.values())
+        self._initial_weights = {} if has_all_files else run.agent.learner.weights()
+        shown = dataclasses.asdict(method) if method else results.settings().get("plasticity")
+        self._shown_method, self._plasticity_kind = shown, plasticity_kind(shown)
+        self._digests: dict[int, str] = {}  # Of each chosen iteration's weights.
+        self._found: dict[int, CheckpointResult] = {}
 
-    def run(self, every: int, method: plasticity.Method | None) -> list[Tree]:
-        """The table of results. A checkpoint analysed earlier stays in it if its file has gone.
-
-        So does plasticity that was measured earlier, unless another `method` is given.
-        """
-        if method:
-            self._results.set_plasticity_method(dataclasses.asdict(method))
-        self._method = self._results.plasticity_method()
-        iterations = self._choose(every)
-        if self._num_states <= self._features.num_features:
-            console.warn(
-                f"There are {self._num_states} states and {self._features.num_features} features, "
-                "so the rank can reach the number of states, where coherence is trivially 1. "
-                "Use more states."
-            )
-        pending = self._take_from_cache(iterations, needs_plasticity=bool(method))
-        if not self._diagnoses and not pending:
+    def run(self, every: int) -> list[Tree]:
+        """Returns the table's rows. A checkpoint deleted since its analysis keeps its row."""
+        self._choose(every)
+        with_matrix = list(self._digests)[:_MATRICES_KEPT]
+        pending = [i for i in self._digests if self._read_cache(i, keeps_matrix=i in with_matrix)]
+        if not self._found and not pending:
             raise MissingFileError(f"{self._run.root} has no checkpoint to analyse yet.")
-        console.say(
-            f"{len(pending)} checkpoint(s) to analyse, and {len(self._diagnoses)} already done."
-        )
+        num_done = len(self._found.keys() - pending)
+        console.say(f"{len(pending)} checkpoint(s) to analyse, and {num_done} already done.")
 
-        fitter = None
-        if method and pending:
-            fitter = plasticity.Plasticity(self._run.agent, self._states, method)
         started = plotted = time.monotonic()
         done = 0
 
@@ -78,12 +78,9 @@ class CheckpointAnalysis:
             return done / len(pending), text
 
         with console.progress(status) as tick:
-            for iteration, fingerprint in pending.items():
-                keeps_matrix = iteration in iterations[:_MATRICES_KEPT]
-                self._analyse(iteration, fingerprint, fitter, keeps_matrix=keeps_matrix)
+            for iteration in pending:
+                self._analyse(iteration, keeps_matrix=iteration in with_matrix)
                 self._write_table()
-                if keeps_matrix:
-                    self._write_features()
                 if time.monotonic() - plotted > _SECONDS_BETWEEN_PLOTS:
                     self._write_plot()
                     plotted = time.monotonic()
@@ -92,145 +89,148 @@ class CheckpointAnalysis:
         self._write_table()
         self._write_features()
         self._write_plot()
-        self._warn()
+        self._explain()
         return self._table()
 
-    def _choose(self, every: int) -> list[int]:
-        present = self._run.checkpoints
-        newest = max(present, default=BEFORE_TRAINING)
+    def _choose(self, every: int) -> None:
+        """Picks the iterations, and records their weights' digests, which outlast the files."""
+        run = self._run
+        present = {
+            iteration: digest
+            for iteration, path in run.checkpoints.items()
+            if self._is_due(iteration, every)
+            and (digest := file_digest(path) if path else f"seed {run.agent.seed}")
+        }
+        newest = max(run.checkpoints, default=BEFORE_TRAINING)
+        known = {int(i): d for i, d in self._results.settings().get("checkpoints", {}).items()}
+        known = dict(sorted((known | present).items()))
+        self._results.update_settings(checkpoints=known, plasticity=self._shown_method)
         # Results past the newest checkpoint belong to a run that was here before.
-        gone = [i for i in self._results.cached_iterations() if i < newest and i not in present]
-        first = self._run.first_iteration
-        chosen = sorted(
-            i for i in [*present, *gone] if i == first or (i > first and (i + 1) % every == 0)
-        )
-        if kept := [i for i in gone if i in chosen]:
-            console.say(
-                f"{len(kept)} checkpoint(s) have been deleted, and keep their earlier results."
-            )
-        if newest > first >= max(chosen, default=first):
+        self._digests = {i: d for i, d in known.items() if i <= newest and self._is_due(i, every)}
+        if newest > run.first_iteration >= max(self._digests, default=run.first_iteration):
             console.warn(
                 f"--checkpoint_every={every} picks no trained checkpoint. The newest is {newest}."
             )
-        return chosen
 
-    def _take_from_cache(self, iterations: list[int], *, needs_plasticity: bool) -> dict[int, str]:
-        """Returns the fingerprints of the checkpoints that the cache cannot answer for."""
-        pending = {}
-        for place, iteration in enumerate(iterations):
-            fingerprint = self._fingerprint(iteration)
-            cached_fingerprint, diagnosis = self._results.cached(iteration) or (None, Diagnosis())
-            lacks_matrix = (
-                place < _MATRICES_KEPT and diagnosis.matrix is None and not diagnosis.problem
-            )
-            lacks_plasticity = (
-                needs_plasticity
-                and not diagnosis.problem
-                and diagnosis.plasticity.get("method") != self._method
-            )
-            if fingerprint and (
-                fingerprint != cached_fingerprint or lacks_matrix or lacks_plasticity
-            ):
-                pending[iteration] = fingerprint
-            elif cached_fingerprint:
-                self._keep(iteration, diagnosis)
-                if lacks_matrix:
-                    console.warn(
-                        f"Iteration {iteration} has been deleted, so features.npy has NaN for it."
-                    )
-        return pending
+    def _is_due(self, iteration: int, every: int) -> bool:
+        first = self._run.first_iteration
+        return iteration == first or (iteration > first and (iteration + 1) % every == 0)
 
-    def _fingerprint(self, iteration: int) -> str | None:
-        """The checksum of the checkpoint's file, or None if it has gone."""
-        if iteration not in self._run.checkpoints:
-            return None
-        if (path := self._run.checkpoints[iteration]) is None:
-            return f"seed {self._run.agent.seed}"
-        try:
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-        except FileNotFoundError:
-            return None
-        except OSError:
-            return "unreadable"
+    def _read_cache(self, iteration: int, *, keeps_matrix: bool) -> bool:
+        """Takes the iteration's result from the cache. Returns whether any is left to compute."""
+        digest, is_present = self._digests[iteration], iteration in self._run.checkpoints
+        entry = self._cache.get(MEASURES, digest)
+        if entry is None and not is_present:
+            entry = self._cache.get(EARLIER_MEASURES, digest)
+        if entry is None:
+            return is_present
+        result = self._found[iteration] = CheckpointResult(**entry)
+        fit = self._cache.get(self._plasticity_kind, digest)
+        result.measures |= fit or {}
+        lacks_matrix = keeps_matrix and self._cache.get(MATRIX, digest) is None
+        return (
+            is_present and not result.problem and (lacks_matrix or bool(self._method and not fit))
+        )
 
-    def _analyse(
-        self,
-        iteration: int,
-        fingerprint: str,
-        fitter: plasticity.Plasticity | None,
-        *,
-        keeps_matrix: bool,
-    ) -> None:
-        path = self._run.checkpoints[iteration]
+    def _analyse(self, iteration: int, *, keeps_matrix: bool) -> None:
+        path, digest, cache = (
+            self._run.checkpoints[iteration],
+            self._digests[iteration],
+            self._cache,
+        )
         try:
             weights = self._run.read_weights(path) if path else self._initial_weights
-        except FileNotFoundError:  # A run that is still training has removed it.
+        except (
+            FileNotFoundError,
+            MissingFileError,
+        ):  # A run that is still training has removed it.
             console.warn(f"{path} has gone, and is left out.")
             return
         except OSError as error:
-            diagnosis = Diagnosis(f"its file cannot be read ({error.strerror or error})")
+            problem = f"its file cannot be read ({error.strerror or error})"
+            self._found[iteration] = CheckpointResult(problem)
+            return
         except DamagedFileError as error:
-            diagnosis = Diagnosis(error.message.replace(str(path), "its file").rstrip("."))
-        else:
-            diagnosis = self._features.diagnose(weights)
-            if fitter and not diagnosis.problem:
-                measures = fitter.measure(self._run.agent.learner.state.params)
-                diagnosis.plasticity = {"method": self._method, "measures": measures}
-            elif (cached := self._results.cached(iteration)) and cached[0] == fingerprint:
-                diagnosis.plasticity = cached[1].plasticity  # It is redone only for its matrix.
-        if not keeps_matrix:
-            diagnosis.matrix = None
-        self._results.cache(iteration, fingerprint, diagnosis)
-        self._keep(iteration, diagnosis)
+            problem = error.message.replace(str(path), "its file").rstrip(".")
+            self._found[iteration] = CheckpointResult(problem)
+            return
 
-    def _keep(self, iteration: int, diagnosis: Diagnosis) -> None:
-        self._diagnoses[iteration] = dataclasses.replace(diagnosis, matrix=None)
-        self._diagnoses = dict(sorted(self._diagnoses.items()))
+        learner = self._run.agent.learner
+        learner.load_weights(weights)
+        if iteration not in self._found or (keeps_matrix and not cache.has(MATRIX, digest)):
+            result, matrix = self._features.measure(learner.state.params)
+            if keeps_matrix and matrix is not None:
+                cache.put(MATRIX, digest, {"matrix": matrix})
+            cache.put(MEASURES, digest, vars(result))
+            self._found[iteration] = result
+        if not (result := self._found[iteration]).problem:
+            fit = cache.get(self._plasticity_kind, digest)
+            if self._method and not fit:
+                fit = self._plasticity.measure(learner.state.params)
+                cache.put(self._plasticity_kind, digest, fit)
+            result.measures |= fit or {}
+
+    @functools.cached_property
+    def _plasticity(self) -> plasticity.Plasticity:
+        assert self._method
+        states = self._states.state[: self._method.states]
+        return plasticity.Plasticity(self._run.agent, states, self._method)
+
+    def _in_order(self) -> dict[int, CheckpointResult]:
+        return dict(sorted(self._found.items()))
 
     def _table(self) -> list[Tree]:
-        return table.rows(self._diagnoses, self._run.returns, self._method)
+        return table.rows(self._in_order(), self._run.returns, self._states.task)
 
     def _write_table(self) -> None:
-        results, rows = self._results, self._table()
-        norms = (diagnosis.norms for diagnosis in self._diagnoses.values())
-        results.write_rows("norms.npy", (len(rows), self._num_states), np.float64, norms)
+        results, rows, found = self._results, self._table(), self._in_order()
+        norms = (result.norms for result in found.values())
+        results.write_rows("norms.npy", (len(rows), len(self._states)), np.float64, norms)
         results.write_array("coherence.npy", np.array([row["coherence"] for row in rows]))
-        results.write_array("checkpoints.npy", np.array(list(self._diagnoses), np.int64))
+        results.write_array("checkpoints.npy", np.array(list(found), np.int64))
         storage.write_text(results.path("diagnostics.csv"), table.as_csv(rows))
 
     def _write_features(self) -> None:
-        iterations = list(self._diagnoses)[:_MATRICES_KEPT]
-        matrices = (
-            cached[1].matrix if cached else None for cached in map(self._results.cached, iterations)
-        )
-        shape = (len(iterations), self._num_states, self._features.num_features)
+        def matrix(iteration: int) -> np.ndarray | None:
+            entry = self._cache.get(MATRIX, self._digests[iteration])
+            if entry is None and not self._found[iteration].problem:
+                console.say(f"Iteration {iteration} is deleted, so features.npy has NaN for it.")
+            return entry["matrix"] if entry else None
+
+        iterations = sorted(self._found)[:_MATRICES_KEPT]
+        shape = (len(iterations), len(self._states), self._num_features)
         # Rounding a residual to float32 would change its rank.
         dtype = np.float32 if self._residual_gamma is None else np.float64
-        self._results.write_rows("features.npy", shape, dtype, matrices)
+        self._results.write_rows("features.npy", shape, dtype, map(matrix, iterations))
 
     def _write_plot(self) -> None:
-        run = self._run
-        matrix = (
-            "features"
-            if self._residual_gamma is None
-            else f"TD residuals (gamma {self._residual_gamma:g})"
-        )
-        title = f"{run.title}: {matrix} of {self._states_label}"
+        run, gamma = self._run, self._residual_gamma
+        matrix = "features" if gamma is None else f"TD residuals (gamma {gamma:g})"
+        title = f"{run.title}: {matrix} of {self._states.label}"
         spectra = {
-            i: d.singular_values
-            for i, d in self._diagnoses.items()
-            if d.singular_values is not None
+            iteration: result.singular_values
+            for iteration, result in self._in_order().items()
+            if result.singular_values is not None
         }
         returns = run.returns[max(run.first_iteration, 0) :]
         path = self._results.path("diagnostics.png")
         plot.save(path, title, self._table(), returns, spectra, self._axis)
 
-    def _warn(self) -> None:
-        for iteration, diagnosis in self._diagnoses.items():
-            if diagnosis.problem:
-                path = self._run.checkpoints.get(iteration) or f"Iteration {iteration}"
-                console.warn(f"{path} gets NaN: {diagnosis.problem}.")
+    def _explain(self) -> None:
+        """Says why values are NaN, and when the plasticity budget tells no checkpoints apart."""
+        if deleted := self._found.keys() - self._run.checkpoints.keys():
+            console.say(f"{len(deleted)} deleted checkpoint(s) keep their earlier results.")
+        if len(self._states) <= self._num_features:
+            console.warn(
+                f"Coherence is NaN: it needs more states than the {self._num_features:,} features, "
+                f"and there are {len(self._states):,}."
+            )
+        for iteration, result in self._in_order().items():
+            path = self._run.checkpoints.get(iteration) or f"Iteration {iteration}"
+            if result.problem:
+                console.warn(f"{path} gets NaN: {result.problem}.")
+            elif result.measures.get("collapsed"):
+                console.warn(f"{path} gets NaN for coherence: its features are all zero.")
         rows = self._table()
         if any(row.get("plasticity_fresh", 1) < _LEAST_FRESH_PLASTICITY for row in rows):
             console.warn(
@@ -242,6 +242,3 @@ class CheckpointAnalysis:
                 "Every checkpoint fits the random targets fully, so plasticity cannot tell them "
                 "apart. Lower --plasticity_updates, or raise --plasticity_states."
             )
-        for column, explanation in table.CAVEATS.items():
-            if count := sum(row.get(column, math.nan) == 1 for row in rows):
-                console.warn(f"At {count} of {len(rows)} checkpoints {explanation}.")

@@ -1,10 +1,12 @@
-"""Measures of the network that are logged during training, and leave the run as it was."""
+"""Measures of the network that are logged after each iteration. They do not affect training."""
 
 import functools
+import itertools
+import math
 import re
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 
+import jax
 import numpy as np
 
 from agents import Diagnostic, NetworkOutput, Transitions, seeds
@@ -17,52 +19,134 @@ from replay.errors import SettingError
 from runner.analysis import measures
 
 STATES_COLUMN = "diagnostic_states"  # In each row, as a resume may change the number.
-_RUNNERS_OWN = rf"{STATES_COLUMN}|iteration|agent_steps|frames|updates|\w+_seconds|(train|eval)_\w+"
+_USED_COLUMN = "diagnostic_states_used"  # Fewer than were asked for while the replay is short.
+_RESERVED_NAMES = (
+    rf"{STATES_COLUMN}|{_USED_COLUMN}|iteration|agent_steps|frames|updates"
+    r"|\w+_seconds|(train|eval)_\w+"
+)
+_LOGGED = (
+    "coherence_q99",
+    "coherence_q99_low",
+    "coherence_q99_high",
+    "coherence_q99_is_bound",
+    "coherence",
+    "one_state_dominates",
+    "srank",
+)
+_DEFAULT_BATCH_SIZE = 1_024  # For a user's diagnostics, which get their batch in one piece.
+_CHUNK_STATES = 256
+_BFLOAT16_EPSILON = 2.0**-7
+
+_Network = Callable[[np.ndarray], NetworkOutput]
 
 
 @configurable(fixed=("network", "weights", "batch"))
-def feature_diagnostics(
-    network: Callable[[np.ndarray], NetworkOutput], weights: Tree, batch: Transitions
-) -> dict[str, float]:
-    """Coherence, srank and the dormant ratios, as `runner.coherence` defines them."""
-    output = network(batch.states)
-    if not np.isfinite(output.features).all():
-        return {}
-    if len(output.features) <= output.features.shape[1]:
-        warnings.warn(
-            f"There are {len(output.features)} states and {output.features.shape[1]} features, so "
-            "the logged coherence may be trivially 1. Raise Runner.diagnostic_states.",
-            stacklevel=1,
-        )
-    found = measures.feature_measures(output.features)
-    return {n: found[n] for n in ("coherence", "srank")} | measures.dormancy(output.activations)
+def feature_diagnostics(network: _Network, weights: Tree, batch: Transitions) -> dict[str, float]:
+    """The coherences, srank and the dormant ratios, as `runner.coherence` defines them.
+
+    A value that is undefined, such as coherence on no more states than features, is left out.
+    """
+    return _feature_scalars(network, [batch.states])
 
 
 def measure(
-    agent: BaseAgent, diagnostics: Sequence[Diagnostic], count: int, row: Tree
+    agent: BaseAgent,
+    diagnostics: Sequence[Diagnostic],
+    count: int | None,
+    row: Tree,
+    *,
+    latest_steps: int | None = None,
 ) -> dict[str, float]:
-    """The scalars on `count` transitions from replay, under names that `row` does not have."""
+    """Runs each diagnostic on `count` transitions from replay, and returns the scalars for `row`.
+
+    If `count` is None, `feature_diagnostics` gets 16 states a feature, and the others get 1,024.
+    With `latest_steps`, the states of `feature_diagnostics` are among that many of the newest
+    steps, which keeps them to one task.
+    """
     if not diagnostics or not (agent.dataset or agent.replay).count_transitions():
         return {}
-    rng = np.random.default_rng(
-        seeds.derive(agent.seed, seeds.Stream.DIAGNOSTICS, row["iteration"])
-    )
-    return {STATES_COLUMN: count} | _measure(agent, diagnostics, agent.sample(count, rng), row)
+    seed = seeds.derive(agent.seed, seeds.Stream.DIAGNOSTICS, row["iteration"])
+    found: dict[str, float] = {STATES_COLUMN: count or _DEFAULT_BATCH_SIZE}
+    if feature_diagnostics in diagnostics:
+        values = _measure_features(agent, count, np.random.default_rng(seed), latest_steps)
+        contract.require_scalars(values, "feature_diagnostics", taken=row.keys())
+        found |= values
+    if users := [each for each in diagnostics if each is not feature_diagnostics]:
+        batch = agent.sample(count or _DEFAULT_BATCH_SIZE, np.random.default_rng(seed))
+        found |= _call_each(agent, users, batch, row | found)
+    return found
 
 
-def dry_run(agent: BaseAgent, diagnostics: Sequence[Diagnostic], count: int) -> None:
-    """Calls the user's own on synthetic transitions, so that a mistake shows before training."""
-    if own := [each for each in diagnostics if each is not feature_diagnostics]:
-        _measure(agent, own, agent.dummy_batch(count, np.random.default_rng(0)), {})
+def dry_run(agent: BaseAgent, diagnostics: Sequence[Diagnostic], count: int | None) -> None:
+    """Calls a user's diagnostics on synthetic transitions, to show a mistake before training."""
+    if users := [each for each in diagnostics if each is not feature_diagnostics]:
+        batch = agent.dummy_batch(count or _DEFAULT_BATCH_SIZE, np.random.default_rng(0))
+        _call_each(agent, users, batch, {})
 
 
-def _measure(
+def _network(agent: BaseAgent) -> _Network:
+    return functools.partial(agent.inspect, agent.learner.state.params)
+
+
+def _measure_features(
+    agent: BaseAgent, count: int | None, rng: np.random.Generator, latest_steps: int | None
+) -> dict[str, float]:
+    """`feature_diagnostics` on distinct states, which go through the network a chunk at a time."""
+    network, replay = _network(agent), agent.dataset or agent.replay
+    if count is None:
+        example = np.zeros((1, *agent.state_shape), agent.observation_dtype)
+        count = measures.default_num_states(network(example).features.shape[1])
+    indices = _draw_distinct(agent, count, rng, latest_steps)
+    found: dict[str, float] = {STATES_COLUMN: count, _USED_COLUMN: len(indices)}
+    if not len(indices):
+        return found
+    chunks = np.split(indices, range(_CHUNK_STATES, len(indices), _CHUNK_STATES))
+    states = (replay.sample_transition_batch(len(chunk), chunk).state for chunk in chunks)
+    is_bfloat16 = getattr(agent.learner.network, "compute_dtype", None) == "bfloat16"
+    return found | _feature_scalars(network, states, is_bfloat16=is_bfloat16)
+
+
+def _draw_distinct(
+    agent: BaseAgent, count: int, rng: np.random.Generator, latest_steps: int | None
+) -> np.ndarray:
+    """Up to `count` replay indices without repeats. A state drawn twice has half the leverage."""
+    if latest_steps is not None:
+        slots = agent.replay.latest_steps(latest_steps // agent.num_envs).ravel()
+        valid = filter(agent.replay.is_valid_transition, rng.permutation(slots).tolist())
+        return np.fromiter(itertools.islice(valid, count), np.int64)
+    replay = agent.dataset or agent.replay
+    count, drawn = min(count, replay.count_transitions()), np.zeros(0, np.int64)
+    while len(drawn) < count:
+        drawn = np.union1d(drawn, replay.draw_uniformly(count, rng))
+    return rng.choice(drawn, count, replace=False)
+
+
+def _feature_scalars(
+    network: _Network, chunks: Iterable[np.ndarray], *, is_bfloat16: bool = False
+) -> dict[str, float]:
+    parts, activity = [], dict[str, np.ndarray]()  # Each layer's total |activation| [units].
+    with jax.default_matmul_precision("float32"):  # Else a GPU's rounding would count as rank.
+        for output in map(network, chunks):
+            parts.append(output.features)
+            for layer, values in output.activations.items():
+                total = np.abs(values).reshape(-1, values.shape[-1]).sum(axis=0, dtype=np.float64)
+                activity[layer] = activity.get(layer, 0) + total
+    features = np.concatenate(parts)
+    if not np.isfinite(features).all():
+        return {}
+    # Entries are rounded independently, so the error is no larger than that of the largest column.
+    rounding = _BFLOAT16_EPSILON * np.linalg.norm(features, axis=0).max() if is_bfloat16 else None
+    found = measures.Spectrum(features, rounding=rounding).measures()
+    defined = {name: float(found[name]) for name in _LOGGED if not math.isnan(found[name])}
+    return defined | measures.dormancy(activity)
+
+
+def _call_each(
     agent: BaseAgent, diagnostics: Sequence[Diagnostic], batch: Transitions, row: Tree
 ) -> dict[str, float]:
     found: dict[str, float] = {}
-    network = functools.partial(agent.inspect, agent.learner.state.params)
     for diagnostic in diagnostics:
-        values = diagnostic(network, network_weights(agent.learner.weights()), batch)
+        values = diagnostic(_network(agent), network_weights(agent.learner.weights()), batch)
         name = contract.name_of(diagnostic)
         contract.require_scalars(values, name, taken=row.keys() | found.keys())
         require_new_names(values, name)
@@ -72,5 +156,5 @@ def _measure(
 
 def require_new_names(names: Iterable[str], owner: str) -> None:
     for name in names:
-        if re.fullmatch(_RUNNERS_OWN, name):
+        if re.fullmatch(_RESERVED_NAMES, name):
             raise SettingError(f"{owner} logs {name!r}, which is the name of another metric.")

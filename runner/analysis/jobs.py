@@ -1,17 +1,15 @@
-"""The analysis of one run, or of all in a folder, less those for which it is done."""
+"""Analyses one run, or every run in a folder."""
 
-import contextlib
 import dataclasses
-import hashlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.errors import SettingError, UserError
-from runner.analysis import plasticity, results, saved_run, table
+from runner.analysis import cache, plasticity, results, saved_run, table
 from runner.analysis.checkpoint_analysis import CheckpointAnalysis
 from runner.analysis.results import Results
 from runner.analysis.state_choice import StateChoice
@@ -23,34 +21,38 @@ _FOLDER = "coherence"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Request:
-    """What is asked of each run."""
+class AnalysisOptions:
+    """The flags of `runner.coherence` that apply to each run."""
 
     run_flags: saved_run.RunFlags = dataclasses.field(default_factory=saved_run.RunFlags)
     choice: StateChoice = dataclasses.field(default_factory=StateChoice)
     checkpoint_every: int = 1
-    residual_gamma: float | None = None
-    probe: plasticity.Method | None = None
+    residual: bool = False
+    gamma: float | None = None  # The residual's discount. If None, the run's own.
+    plasticity_method: plasticity.Method | None = None
     axis: str = "iterations"  # Of the plot.
 
-    def described(self) -> Tree:
-        """As JSON gives it back, without what cannot change the results."""
-        described = json.loads(json.dumps(dataclasses.asdict(self), default=os.path.realpath))
-        del described["run_flags"]["trust_code"]
-        return described
+    def flags(self) -> Tree:
+        """The options that job.json records, as JSON gives them back."""
+        every = json.loads(json.dumps(dataclasses.asdict(self), default=os.path.realpath))
+        del every["run_flags"]["trust_code"]
+        return {name: every[name] for name in ("run_flags", "choice", "checkpoint_every", "axis")}
 
 
-def analyse_all(top: Path, out: Path | None, request: Request) -> None:
-    """Of several runs, one that fails stops no other. A single run is shown even if it is done."""
+def analyse_all(top: Path, out: Path | None, options: AnalysisOptions) -> None:
+    """Analyses the runs in `top`. One that fails stops no other.
+
+    Of several runs, those with a finished analysis are skipped. A single run is always shown.
+    """
     runs = saved_run.find_runs(top)
     failed = []
     for run in runs:
         folder = out / run.relative_to(top) if out else None
         try:
-            if len(runs) > 1 and _is_done(run, folder or run / _FOLDER, request):
+            if len(runs) > 1 and _is_done(run, folder or run / _FOLDER, options):
                 console.say(f"{run} is already analysed.")
             else:
-                _analyse(run, folder, request)
+                _analyse(run, folder, options)
         except UserError as error:
             if len(runs) == 1:
                 raise
@@ -63,10 +65,11 @@ def analyse_all(top: Path, out: Path | None, request: Request) -> None:
 
 
 def analyse_lacking(
-    tops: Iterable[Path], probe: plasticity.Method | None, *, trust_code: bool
+    tops: Iterable[Path], method: plasticity.Method | None, *, trust_code: bool
 ) -> None:
-    """Analyses with the default flags. An analysis that was made with others stays as it is."""
-    request = Request(run_flags=saved_run.RunFlags(trust_code=trust_code), probe=probe)
+    """Analyses each run with the default flags, unless it has an analysis made with others."""
+    run_flags = saved_run.RunFlags(trust_code=trust_code)
+    options = AnalysisOptions(run_flags=run_flags, plasticity_method=method)
     runs = []
     for top in filter(Path.is_dir, tops):
         try:
@@ -75,36 +78,64 @@ def analyse_lacking(
             console.warn(f"Not analysed: {error.message}")
     for run in runs:
         try:
-            earlier = _jobs(run / _FOLDER, residual=False).values()
-            if earlier and not any(_is_alike(job.get("request"), request) for job in earlier):
+            earlier = _jobs(run / _FOLDER, residual=False)
+            if earlier and not any(_has_flags(*each, options) for each in earlier.items()):
                 console.say(f"{run} keeps its analysis. runner.coherence can add to it.")
-            elif not _is_done(run, run / _FOLDER, request):
-                _analyse(run, None, request)
+            elif not _is_done(run, run / _FOLDER, options):
+                _analyse(run, None, options)
         except UserError as error:
             console.warn(f"{run} is not analysed: {error.message}")
 
 
-def _analyse(path: Path, out: Path | None, request: Request) -> None:
+def _analyse(path: Path, out: Path | None, options: AnalysisOptions) -> None:
     console.say(f"Analysing {path}")
     if out is None:
         _require_writable(out := path / _FOLDER)
-    inputs = _inputs(path, request)  # First, as a run may save again meanwhile.
-    run, gamma = saved_run.open_run(path, request.run_flags), request.residual_gamma
-    if gamma is not None and run.gamma not in (None, gamma):
-        console.warn(f"--gamma is {gamma}, and the run was trained with {run.gamma}.")
+    files = _file_digests(path, options)  # First, as a run may save again meanwhile.
+    run, choice = saved_run.open_run(path, options.run_flags), options.choice
+    read = (".gamma",) if options.residual and options.gamma is None else ()
+    if unused := [name for name in run.unused_bindings if not name.endswith(read)]:
+        console.warn(f"These have no effect on the analysis: {', '.join(unused)}.")
+    states = choice.states(out, run, residual=options.residual)
+    gamma = None
+    if options.residual:
+        gamma = run.agent.gamma if options.gamma is None else options.gamma
+        if options.gamma is None and not run.tasks:
+            console.say(f"Dopamine's checkpoints do not record gamma. The residual uses {gamma}.")
+        if states.horizon != 1:
+            raise SettingError(
+                f"--residual_td needs each state's successor, and these next states are "
+                f"{states.horizon} steps ahead. Pass a --replay_dir with single steps."
+            )
 
-    states = request.choice.states(out, run, residual=gamma is not None)
-    found = Results(out, len(states), residual=gamma is not None)
-    analysis = CheckpointAnalysis(run, states, found, gamma, request.axis)
-    basis = {"states": states.digest(), "gamma": gamma, "network": run.describe_network()}
+    found = Results(out, len(states), residual=options.residual)
+    inputs = {"states": states.digest(), "gamma": gamma, "network": run.describe_network()}
+    gin_files = [file.name for file in options.run_flags.gin_files]
+    wanted = len(states) if choice.file else choice.wanted(run)
+    description = {
+        "source": choice.source(run),
+        "overrides": [*gin_files, *options.run_flags.gin_bindings],
+        "default_size": not (choice.count or choice.file),
+        "wanted_states": wanted,
+    }
     with writing_to(found.folder, f".{found.prefix}lock"):
-        overrides = [*map(str, request.run_flags.gin_files), *request.run_flags.gin_bindings]
-        found.begin(states, request.choice.source(run), basis, run.training_id(), overrides)
-        job = {"request": request.described()}
+        analysis = CheckpointAnalysis(
+            run,
+            states,
+            found,
+            found.begin(states, inputs, run.training_id(), description),
+            residual_gamma=gamma,
+            method=options.plasticity_method,
+            axis=options.axis,
+        )
+        job: Tree = {"request": options.flags()}
         storage.save_json(found.path(results.JOB_FILE), job)
-        rows = analysis.run(request.checkpoint_every, request.probe)
-        storage.save_json(found.path(results.JOB_FILE), job | {"inputs": inputs})
-    table.show(rows)
+        rows = analysis.run(options.checkpoint_every)
+        if len(states) == wanted:  # With fewer, the next call must look at the replay again.
+            job["key"] = _job_key(found, options, files)
+            job["has_plasticity"] = bool(options.plasticity_method)
+            storage.save_json(found.path(results.JOB_FILE), job)
+    table.show(rows, states.label)
     print(f"The plot is {found.path('diagnostics.png')}")
 
 
@@ -115,7 +146,7 @@ def _require_writable(folder: Path) -> None:
 
 
 def _jobs(out: Path, *, residual: bool) -> dict[Results, Tree]:
-    """The analyses in `out`, each with the record of its last call, or empty if it has none."""
+    """The analyses in `out`, each with its job.json, or with nothing if that is unreadable."""
     jobs: dict[Results, Tree] = {}
     for size in storage.numbered_files(out, results.FOLDER_NAME):
         if (found := Results(out, size, residual=residual)).path("settings.json").exists():
@@ -127,42 +158,42 @@ def _jobs(out: Path, *, residual: bool) -> dict[Results, Tree]:
     return jobs
 
 
-def _is_alike(described: Tree | None, request: Request) -> bool:
-    """Whether an earlier request was this one, or differs only in asking for plasticity."""
-    asked = request.described()
-    if not isinstance(described, dict):
+def _has_flags(found: Results, job: Tree, options: AnalysisOptions) -> bool:
+    """Whether an analysis was made with these options, or differs only in having plasticity."""
+    earlier, method = job.get("request"), options.plasticity_method
+    if not isinstance(earlier, dict) or any(
+        earlier.get(n) != v for n, v in options.flags().items()
+    ):
         return False
-    if None in (described.get("probe"), asked["probe"]):
-        return described | {"probe": None} == asked | {"probe": None}
-    return described == asked
+    return not method or found.settings().get("plasticity") in (None, dataclasses.asdict(method))
 
 
-def _is_done(run: Path, out: Path, request: Request) -> bool:
-    """Decided from file sizes and dates, as opening a run takes seconds."""
+def _is_done(run: Path, out: Path, options: AnalysisOptions) -> bool:
+    """Whether `out` has a finished analysis of these very inputs. It does not build the agent."""
+    jobs = _jobs(out, residual=options.residual)
+    finished = {found: job for found, job in jobs.items() if "key" in job}
+    files = _file_digests(run, options) if finished else []
     return any(
-        _is_alike(job.get("request"), request)
-        and (job["request"].get("probe") or not request.probe)
-        and job.get("inputs") == _inputs(run, request)
-        and found.is_whole()
-        for found, job in _jobs(out, residual=request.residual_gamma is not None).items()
+        found.is_whole()
+        and job["key"] == _job_key(found, options, files)
+        and (job.get("has_plasticity") or not options.plasticity_method)
+        for found, job in finished.items()
     )
 
 
-def _inputs(path: Path, request: Request) -> str:
-    """A digest that changes with the files that the analysis reads."""
-    run, choice = RunDirectory.around(path), request.choice
-    files = [run.run_json, run.config, run.metrics, *request.run_flags.gin_files]
+def _job_key(found: Results, options: AnalysisOptions, files: list[tuple[str, str | None]]) -> str:
+    """The hash of all that a call's output depends on."""
+    method = options.plasticity_method
+    shown = dataclasses.asdict(method) if method else found.settings().get("plasticity")
+    return cache.key_of(cache.MEASURES, options.flags(), options.gamma, shown, files)
+
+
+def _file_digests(path: Path, options: AnalysisOptions) -> list[tuple[str, str | None]]:
+    """The name and hash of each file that the analysis of the run at `path` reads."""
+    run, choice = RunDirectory.around(path), options.choice
+    files = [run.run_json, run.config, run.metrics, *options.run_flags.gin_files]
     files += [choice.file] if choice.file else []
     files += [RunDirectory(choice.replay_dir).metrics] if choice.replay_dir else []
     for folder in (run.checkpoints, run.root):
         files += sorted([*folder.glob("weights.*"), *folder.glob("ckpt.*")])
-    return hashlib.sha256(repr(_sizes_and_dates(files)).encode()).hexdigest()
-
-
-def _sizes_and_dates(files: Sequence[Path]) -> list[tuple[str, int, int]]:
-    found = []
-    for file in files:
-        with contextlib.suppress(OSError):  # Opening the run names those that matter.
-            status = file.stat()
-            found.append((file.name, status.st_size, status.st_mtime_ns))
-    return found
+    return [(file.name, cache.file_digest(file)) for file in files]

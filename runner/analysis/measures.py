@@ -1,6 +1,7 @@
 """Measures of a feature matrix [n, d], whose rows are states. See docs/analysis.md."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,64 +11,167 @@ from agents.learning.interventions import dormant_units
 
 RANK_THRESHOLD = 1e-5
 DORMANCY_THRESHOLDS = (0.0, 0.1)
+PINNED_LEVERAGE = 0.99  # A leverage cannot exceed 1, so above this a coherence is a lower bound.
+# The measures that need more states than features, and features that are not all zero.
+LEVERAGE_MEASURES = (
+    "coherence_q99",
+    "coherence_q99_low",
+    "coherence_q99_high",
+    "coherence",
+    "effective_dimension",
+    "leverage_median",
+    "leverage_q90",
+    "leverage_q99",
+    "coherence_q99_is_bound",
+    "one_state_dominates",
+)
+
+_EPSILON = float(np.finfo(np.float32).eps)
+_BLOCK_ROWS = 4096
+
+
+def default_num_states(num_features: int) -> int:
+    """The number of states that coherence is measured on: 16 a feature, from 2,048 to 32,768."""
+    return min(max(16 * num_features, 2_048), 32_768)
+
+
+def float32_rounding(features: np.ndarray) -> float:
+    """The most that an error of one float32 epsilon in every entry can move a singular value."""
+    return _EPSILON * math.sqrt(np.einsum("nd,nd->", features, features, dtype=np.float64))
 
 
 class Spectrum:
-    """One SVD, in float64, and every measure that follows from it."""
+    """The singular values and leverages of a matrix [n, d], and the measures that they give.
 
-    def __init__(self, matrix: npt.ArrayLike, thresh: float = RANK_THRESHOLD) -> None:
-        matrix = np.asarray(matrix, np.float64)
+    `rank` and `norms` follow Le Lan et al. (2022), and count singular values from `thresh` up.
+    `numerical_rank` and `numerical_norms` count those above `rounding`, by default float32's.
+    """
+
+    def __init__(
+        self, matrix: npt.ArrayLike, thresh: float = RANK_THRESHOLD, rounding: float | None = None
+    ) -> None:
+        matrix = np.asarray(matrix)
         if matrix.ndim != 2 or not matrix.size:
             raise ValueError(f"Expected a matrix [states, features], and got shape {matrix.shape}.")
         if not np.isfinite(matrix).all():
             raise ValueError("The matrix holds NaN or infinite values.")
         self.shape = matrix.shape
         # A dead unit adds a singular value of 0 and nothing else, and often half are dead.
-        live = matrix[:, matrix.any(axis=0)] if matrix.any() else matrix[:, :1]
-        left, values, _ = np.linalg.svd(live, full_matrices=False)
+        is_live = matrix.any(axis=0)
+        # The R of a QR decomposition has the matrix's singular values and right vectors. Building
+        # it by blocks of rows avoids a float64 copy of the whole, and the left vectors [n, d].
+        triangle = np.zeros((0, is_live.sum()))
+        for block in _blocks(matrix, is_live):
+            triangle = np.linalg.qr(np.vstack([triangle, block]), mode="r")
+        _, values, right = np.linalg.svd(triangle, full_matrices=False)
+
         self.singular_values = np.pad(values, (0, min(self.shape) - len(values)))
         self.rank = max(int(np.sum(values >= thresh)), 1)
-        # The diagonal of the projector onto the features, without the n x n projector.
-        self.norms: np.ndarray = np.einsum("nr,nr->n", left[:, : self.rank], left[:, : self.rank])
+        rounding = float32_rounding(matrix) if rounding is None else rounding
+        self.numerical_rank = int(np.sum(values > rounding))
+        self.is_zero = not is_live.any()
+
+        used = min(max(self.rank, self.numerical_rank), np.count_nonzero(values))
+        to_left_vectors = right[:used].T / values[:used]
+        leverages = np.concatenate(
+            [
+                [squares[:, :r].sum(axis=1) for r in (self.rank, self.numerical_rank)]
+                for squares in ((b @ to_left_vectors) ** 2 for b in _blocks(matrix, is_live))
+            ],
+            axis=1,
+        )
+        self.norms, self.numerical_norms = np.minimum(leverages, 1)  # Each [n].
+        if self.is_zero:  # Its rank counts as 1, and an SVD gives that direction to the first row.
+            self.norms[0] = 1
+
+    @property
+    def effective_dimension(self) -> float:
+        return self.shape[0] * float(self.norms.max())
+
+    @property
+    def leverage_quantiles(self) -> tuple[float, float, float]:
+        median, q90, q99 = np.quantile(self.norms, [0.5, 0.9, 0.99]).tolist()
+        return median, q90, q99
 
     def measures(self) -> dict[str, float]:
-        values, num_states = self.singular_values, self.shape[0]
-        dimension = num_states * float(self.norms.max())
-        median, q90, q99 = np.quantile(self.norms, [0.5, 0.9, 0.99]).tolist()
-        rounding = values[0] * max(self.shape) * np.finfo(np.float32).eps
+        """The columns of diagnostics.csv that depend on the matrix alone."""
+        values, (num_states, num_features) = self.singular_values, self.shape
+        found: dict[str, float] = dict.fromkeys(LEVERAGE_MEASURES, math.nan)
+        if num_states > num_features and self.numerical_rank:
+            found |= self._leverage_measures()
         shares = values[values > 0] / values.sum()  # Empty for a zero matrix, whose ranks are 0.
-        return {
-            "coherence": dimension / self.rank,
-            "effective_dimension": dimension,
+        entropy = float(-np.sum(shares * np.log(shares)))
+        return found | {
             "rank": self.rank,
-            "relative_rank": int(np.sum(values > rounding)),
+            "numerical_rank": self.numerical_rank,
+            "relative_rank": int(np.sum(values > values[0] * max(self.shape) * _EPSILON)),
             "srank": int(np.sum(np.cumsum(shares) - shares < 0.99 - 1e-12)),
             "feature_rank": int(np.sum(values / np.sqrt(num_states) > 0.01)),
-            "effective_rank": float(np.exp(-np.sum(shares * np.log(shares))))
-            if len(shares)
-            else 0.0,
+            "effective_rank": 0.0 if self.is_zero else math.exp(entropy),
+            "rank_counts_rounding": int(0 < self.numerical_rank < self.rank),
+            "collapsed": int(not self.numerical_rank),
+        }
+
+    def _leverage_measures(self) -> dict[str, float]:
+        scale = self.shape[0] / self.numerical_rank
+        percentile = float(np.quantile(self.numerical_norms, 0.99))
+        low, high = _percentile_interval(self.numerical_norms)
+        median, q90, q99 = self.leverage_quantiles
+        return {
+            "coherence_q99": scale * percentile,
+            "coherence_q99_low": scale * low,
+            "coherence_q99_high": scale * high,
+            "coherence": self.effective_dimension / self.rank,
+            "effective_dimension": self.effective_dimension,
             "leverage_median": median,
             "leverage_q90": q90,
             "leverage_q99": q99,
+            "coherence_q99_is_bound": int(percentile > PINNED_LEVERAGE),
+            "one_state_dominates": int(self.norms.max() > PINNED_LEVERAGE),
         }
+
+
+def _blocks(matrix: np.ndarray, columns: np.ndarray) -> Iterator[np.ndarray]:
+    for start in range(0, len(matrix), _BLOCK_ROWS):
+        yield matrix[start : start + _BLOCK_ROWS, columns].astype(np.float64)
+
+
+def _percentile_interval(leverages: np.ndarray) -> tuple[float, float]:
+    """A 95% interval for the 99th percentile of `leverages` [n], between two order statistics.
+
+    The number of drawn states above the true percentile is Binomial(n, 0.01). With too few states
+    for any of them to bound the percentile from above, the upper end is 1.
+    """
+    n, k = len(leverages), np.arange(len(leverages))
+    log_ratios = np.log((n - k) / (k + 1) * (0.01 / 0.99))  # Of P(k + 1) to P(k).
+    cdf = np.exp(n * math.log(0.99) + np.cumsum([0, *log_ratios])).cumsum()
+    fewest, most = np.searchsorted(cdf, [0.025, 0.975])
+    descending = np.concatenate([[1], np.sort(leverages)[::-1], [0]])
+    return float(descending[most + 1]), float(descending[fewest])
 
 
 def calculate_coherence(
     matrix: npt.ArrayLike, thresh: float = RANK_THRESHOLD
 ) -> tuple[float, np.ndarray]:
-    """The coherence n * max(norms) / rank, and the leverages `norms` [n] (Le Lan et al. 2022)."""
+    """The coherence n * max(norms) / rank, and the leverages `norms` [n] (Le Lan et al. 2022).
+
+    This is the published formula, for a matrix of any shape.
+    """
     spectrum = Spectrum(matrix, thresh)
-    return spectrum.measures()["coherence"], spectrum.norms
+    return spectrum.effective_dimension / spectrum.rank, spectrum.norms
 
 
 def feature_measures(matrix: npt.ArrayLike, thresh: float = RANK_THRESHOLD) -> dict[str, float]:
-    """Every measure of the matrix alone, named as in diagnostics.csv, for the price of one SVD."""
+    """Every measure of the matrix alone, named as in diagnostics.csv, from one decomposition.
+
+    The coherences and leverages are NaN unless there are more states than features.
+    """
     return Spectrum(matrix, thresh).measures()
 
 
 def effective_dimension(matrix: npt.ArrayLike, thresh: float = RANK_THRESHOLD) -> float:
     """The effective dimension, n * max(norms) (Le Lan et al. 2022)."""
-    return feature_measures(matrix, thresh)["effective_dimension"]
+    return Spectrum(matrix, thresh).effective_dimension
 
 
 def rank(matrix: npt.ArrayLike, thresh: float = RANK_THRESHOLD) -> int:
@@ -76,7 +180,7 @@ def rank(matrix: npt.ArrayLike, thresh: float = RANK_THRESHOLD) -> int:
 
 
 def relative_rank(matrix: npt.ArrayLike) -> int:
-    """The number of singular values that are too large to be float32 rounding."""
+    """The number of singular values above the largest times max(n, d) times float32 epsilon."""
     return int(feature_measures(matrix)["relative_rank"])
 
 
@@ -96,9 +200,8 @@ def effective_rank(matrix: npt.ArrayLike) -> float:
 
 
 def leverage_quantiles(matrix: npt.ArrayLike) -> tuple[float, float, float]:
-    """The median, 90% and 99% points of the norms."""
-    measures = feature_measures(matrix)
-    return measures["leverage_median"], measures["leverage_q90"], measures["leverage_q99"]
+    """The median and the 90th and 99th percentiles of the leverages."""
+    return Spectrum(matrix).leverage_quantiles
 
 
 def dormant_ratio(activations: npt.ArrayLike, tau: float = 0.0) -> float:
@@ -136,7 +239,7 @@ def residual_features(
     gamma: float = 0.99,
 ) -> np.ndarray:
     """The TD residual [n, d], features - gamma * next_features. At a terminal, features alone."""
-    following = np.where(
-        np.asarray(terminals, bool)[:, None], 0, np.asarray(next_features, np.float64)
-    )
-    return np.asarray(features, np.float64) - gamma * following
+    residual = np.multiply(next_features, -gamma, dtype=np.float64)
+    residual[np.asarray(terminals, bool)] = 0
+    residual += np.asarray(features)
+    return residual

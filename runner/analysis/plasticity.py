@@ -20,12 +20,12 @@ _BATCH_SIZE = 32
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Method:
-    """Values are comparable only under the same method."""
+    """The settings of a plasticity measurement. Only values with equal settings are comparable."""
 
     updates: PositiveCount = 1_000
     targets: PositiveCount = 3  # How many random functions are fitted, one after another.
-    states: PositiveCount = 64  # At most. They are the first of those given.
-    learning_rate: Positive = 1e-3  # Adam's.
+    states: PositiveCount = 64  # The most states to fit. They are the first of the analysis's.
+    learning_rate: Positive = 1e-3  # Of Adam.
     seed: Count = 0  # Decides the targets, the batches and the fresh network.
 
     def __post_init__(self) -> None:
@@ -49,12 +49,12 @@ class Plasticity:
             outputs = self._on_all_states(agent.learner.fresh_params(own))
             batches = own.integers(count, size=(method.updates, _BATCH_SIZE))
             self._tasks.append((np.sin(_FREQUENCY * outputs), batches))
-        # What the best constant would leave.
+        # The error of the best constant prediction.
         self._baseline = float(np.mean([targets.var(axis=0) for targets, _ in self._tasks]))
         self._fresh_error = self._mean_error(fresh)
 
     def measure(self, params: Tree) -> dict[str, float]:
-        """The columns of diagnostics.csv. `params` are not changed."""
+        """Fits a copy of `params`, and returns the plasticity columns of diagnostics.csv."""
         error = self._mean_error(params)
         return {
             "plasticity": self._baseline - error,
@@ -96,7 +96,7 @@ class Plasticity:
     def _predictions(self, params: Tree, states: jax.Array) -> jax.Array:
         """The outputs [B, outputs], averaged over any atoms, quantiles or heads.
 
-        Not the action values: a categorical agent's cannot leave their support.
+        Action values would not do, as a categorical agent's cannot leave their support.
         """
         outputs = self._agent.forward(params, states).outputs
         return outputs.reshape(*outputs.shape[:2], -1).mean(axis=-1)

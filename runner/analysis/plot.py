@@ -1,4 +1,4 @@
-"""diagnostics.png and .pdf: every measure over training, beside the return, with the spectrum."""
+"""diagnostics.png and .pdf: the measures over training, the return and the singular values."""
 
 import math
 from pathlib import Path
@@ -15,6 +15,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from replay.disk.storage import Tree
 from runner.analysis.measures import RANK_THRESHOLD
+from runner.analysis.table import BOUND_COLUMNS
 from runner.output import console, plot_style
 from runner.output.plot_style import COLOURS, STYLE
 from runner.runs import metrics
@@ -25,7 +26,7 @@ AXES = ("iterations", "frames", "steps")
 class Panel(NamedTuple):
     title: str
     series: dict[str, str]  # Column -> label.
-    caveat: tuple[str, str] | None = None  # The column that flags it, and its label.
+    interval: tuple[str, str] | None = None  # The columns of a band's lower and upper edge.
     logarithmic: bool = False
 
 
@@ -33,23 +34,24 @@ _RETURNS = Panel(
     "Return", {"train_average_return": "training", "eval_average_return": "evaluation"}
 )
 _PANELS = [
-    Panel("Coherence", {"coherence": ""}, ("rank_counts_rounding", "rank may count rounding")),
     Panel(
-        "Effective dimension",
-        {"effective_dimension": ""},
-        ("one_state_dominates", "pinned by one state"),
+        "Coherence, 99th percentile",
+        {"coherence_q99": ""},
+        ("coherence_q99_low", "coherence_q99_high"),
     ),
+    _RETURNS,
+    Panel("Coherence, maximum", {"coherence": ""}),
+    Panel("Effective dimension", {"effective_dimension": ""}),
     Panel(
         "Rank",
         {
             "rank": "rank",
-            "relative_rank": "relative",
+            "numerical_rank": "numerical",
             "feature_rank": "feature",
             "srank": "srank",
             "effective_rank": "effective",
         },
     ),
-    Panel("Leverage", {"leverage_q99": "99%", "leverage_q90": "90%", "leverage_median": "median"}),
     Panel("Dormant ratio", {"dormant_ratio_0.1": r"$\tau=0.1$", "dormant_ratio_0": r"$\tau=0$"}),
     Panel(r"Co-adaptation, $\phi(s)\cdot\phi(s')$", {"co_adaptation": ""}, logarithmic=True),
     Panel("Policy change", {"policy_change": ""}),
@@ -59,7 +61,7 @@ _PLASTICITY_PANELS = [
     Panel("Plasticity loss", {"plasticity_loss": ""}),
     Panel("Error on random targets", {"target_fit_error": ""}, logarithmic=True),
 ]
-_MARKERS = "os^Dv"  # For print.
+_MARKERS = "osPDX"  # They tell lines apart in print. A triangle is kept for lower bounds.
 _MOST_MARKERS = 25
 _MOST_SPECTRA = 12
 
@@ -85,8 +87,8 @@ def save(
     with matplotlib.style.context(["default", STYLE]):
         figure = plot_style.PaperFigure(figsize=(9, 9 if extra else 6.8), layout="constrained")
         grid = list(figure.subplots(4 if extra else 3, 3).flat)
-        _draw_spectra(figure, grid.pop(1 + len(_PANELS)), spectra)
-        for axes, panel in zip(grid, [_RETURNS, *_PANELS, *extra], strict=True):
+        _draw_spectra(figure, grid.pop(len(_PANELS)), spectra)
+        for axes, panel in zip(grid, [*_PANELS, *extra], strict=True):
             if axes is not grid[0]:
                 axes.sharex(grid[0])
             _draw(axes, panel, returns if panel is _RETURNS else table)
@@ -114,21 +116,25 @@ def _draw(axes: Axes, panel: Panel, rows: list[Tree]) -> None:
     x, drawn = metrics.column(rows, "x"), metrics.columns(rows, panel.series)
     for (name, values), colour, marker in zip(drawn.items(), COLOURS, _MARKERS, strict=False):
         is_known = np.isfinite(values)  # A value between two gaps would have no line to show it.
+        is_bound = is_known & (metrics.column(rows, BOUND_COLUMNS.get(name, "")) == 1)
+        marked = np.flatnonzero(~is_bound[is_known])
         axes.plot(
             x[is_known],
             values[is_known],
             color=colour,
             marker=marker,
-            markevery=math.ceil(is_known.sum() / _MOST_MARKERS),
+            markevery=marked[:: math.ceil(len(marked) / _MOST_MARKERS) or 1].tolist(),
+            linestyle="--" if is_bound.any() else "-",
             label=panel.series[name],
         )
-    if panel.caveat and (flagged := metrics.column(rows, panel.caveat[0]) == 1).any():
-        half = np.diff(x).min() / 2 if len(rows) > 1 else 0.5
-        bands = [(middle - half, 2 * half) for middle in x[flagged]]
-        style: Tree = {"color": COLOURS[1], "alpha": 0.12, "linewidth": 0, "antialiased": False}
-        axes.broken_barh(
-            bands, (0, 1), transform=axes.get_xaxis_transform(), label=panel.caveat[1], **style
-        )
+        if is_bound.any():
+            style: Tree = {"color": colour, "markerfacecolor": "white", "markersize": 5}
+            axes.plot(x[is_bound], values[is_bound], "^", label="lower bound", **style)
+    if panel.interval and drawn:
+        low, high = (metrics.column(rows, name) for name in panel.interval)
+        band: Tree = {"color": COLOURS[0], "alpha": 0.2, "linewidth": 0}
+        axes.fill_between(x, low, high, label="95% interval for the draw of states", **band)
+        drawn["high"] = high  # The axis makes room for it.
 
     axes.set_title(panel.title)
     known = np.array([value for values in drawn.values() for value in values if np.isfinite(value)])
@@ -141,8 +147,8 @@ def _draw(axes: Axes, panel: Panel, rows: list[Tree]) -> None:
         axes.set_ylim(0, 1.08 * known.max() or 1)
     if labels := axes.get_legend_handles_labels()[1]:
         # Make room above the curves, so that the legend covers none of them.
-        low, high = axes.get_ylim()
-        axes.set_ylim(low, high + (high - low) * 0.14 * math.ceil(len(labels) / 3))
+        bottom, top = axes.get_ylim()
+        axes.set_ylim(bottom, top + (top - bottom) * 0.14 * math.ceil(len(labels) / 3))
         axes.legend(ncols=3, loc="upper left", borderaxespad=0.1)
 
 

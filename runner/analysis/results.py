@@ -1,7 +1,7 @@
-"""An analysis's folder: its output files, and a cache that a later call goes on from."""
+"""An analysis's folder: its output files, its settings and its cache."""
 
 import itertools
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +9,13 @@ import numpy as np
 from replay.disk import folders, storage
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError
-from runner.analysis.feature_analysis import Diagnosis
+from runner.analysis.cache import Cache, key_of
 from runner.analysis.states import RANDOM, States
 from runner.output import console
 
-_CACHE_FILE = "after.{}.safetensors"  # So many iterations: 0 is before training.
-_CAVEATS_KEY = "traps"  # As stored caches have it.
 FOLDER_NAME = "batch_size_{}"
 JOB_FILE = "job.json"
+_SETTINGS_FILE = "settings.json"
 _OUTPUTS = (
     "checkpoints.npy",
     "coherence.npy",
@@ -27,10 +26,12 @@ _OUTPUTS = (
     "diagnostics.pdf",
     "states.npz",
 )
-_FILES = (*_OUTPUTS, "cache", JOB_FILE, "settings.json")
+_FILES = (*_OUTPUTS, "cache", JOB_FILE, _SETTINGS_FILE)
 
 
 class Results:
+    """The files of one analysis, in `<parent>/batch_size_<num_states>/`."""
+
     def __init__(self, parent: Path, num_states: int, *, residual: bool) -> None:
         self.folder = parent / FOLDER_NAME.format(num_states)
         self.prefix = "residual_" if residual else ""
@@ -41,45 +42,53 @@ class Results:
     def is_whole(self) -> bool:
         return all(self.path(name).exists() for name in _OUTPUTS)
 
-    def begin(
-        self,
-        states: States,
-        source: Tree,
-        basis: Tree,
-        training_id: str,
-        overrides: Sequence[str] = (),
-    ) -> None:
-        """Saves the states, their `source`, and the `basis`: all that the results depend on.
+    def begin(self, states: States, inputs: Tree, training_id: str, description: Tree) -> Cache:
+        """Makes the folder that of these `inputs` and this run, and returns its cache.
 
-        Results on another basis, or of another run, are moved aside until they are asked for.
-        `overrides` are the gin files and bindings that were given, for a report to name.
+        Results with another key are moved to `earlier_<k>/`, and earlier results with this key
+        come back. `description` is added to settings.json.
         """
-        if not _has(self.path("settings.json"), "basis", basis, training_id):
+        key, cache = key_of(inputs, training_id), Cache(self.path("cache"), inputs)
+        if _read_settings(self.path(_SETTINGS_FILE)).get("key") != key:
             self._move_aside()
-            for earlier in self.folder.glob(f"{self.prefix}earlier_*/{self.prefix}settings.json"):
-                if _has(earlier, "basis", basis, training_id):
-                    self._move(earlier.parent, self.folder)
-                    break
+            pattern = f"{self.prefix}earlier_*/{self.prefix}{_SETTINGS_FILE}"
+            earlier = {p.parent: _read_settings(p) for p in sorted(self.folder.glob(pattern))}
+            if same := [folder for folder, found in earlier.items() if found.get("key") == key]:
+                self._move(same[0], self.folder)
+            else:
+                self._import_unkeyed(earlier, cache, inputs, training_id)
         if not states.are_in(self.path("states.npz")):
             states.save(self.path("states.npz"))
-        settings: Tree = {"source": source, "basis": basis, "training_id": training_id}
-        settings |= {"random": states.game == RANDOM, "overrides": list(overrides)}
-        if method := self.plasticity_method():
-            settings["plasticity"] = method
-        storage.save_json(self.path("settings.json"), settings)
+        self.update_settings(
+            key=key,
+            inputs=inputs,
+            training_id=training_id,
+            states_task=states.task,
+            random=states.task == RANDOM,
+            **description,
+        )
+        return cache
 
-    def plasticity_method(self) -> Tree | None:
-        """How the plasticity in the table is measured, if it has any."""
-        return self.settings().get("plasticity")
-
-    def set_plasticity_method(self, method: Tree) -> None:
-        storage.save_json(self.path("settings.json"), self.settings() | {"plasticity": method})
+    def _import_unkeyed(
+        self, earlier: dict[Path, Tree], cache: Cache, inputs: Tree, training_id: str
+    ) -> None:
+        """Copies from an analysis of 0.4.3 or before, which may have deleted checkpoints' rows."""
+        for folder, settings in earlier.items():
+            if settings.get("basis") == inputs and _is_of_run(settings, training_id):
+                self.update_settings(
+                    checkpoints=cache.import_numbered(folder / f"{self.prefix}cache"),
+                    plasticity=settings.get("plasticity"),
+                    key=key_of(inputs, training_id),
+                )
 
     def settings(self) -> Tree:
-        if not (path := self.path("settings.json")).exists():
+        if not (path := self.path(_SETTINGS_FILE)).exists():
             return {}
         with storage.loaded_json(path) as settings:
             return settings
+
+    def update_settings(self, **entries: object) -> None:
+        storage.save_json(self.path(_SETTINGS_FILE), self.settings() | entries)
 
     def _move_aside(self) -> None:
         if not any(self.path(name).exists() for name in _FILES if name != "states.npz"):
@@ -88,7 +97,8 @@ class Results:
         aside = next(path for path in candidates if not any(path.glob("*")))
         self._move(self.folder, aside)
         console.say(
-            f"Results of other settings, or of another run, were here. They are now in {aside}"
+            "Results of other settings, another run or an earlier release were here. "
+            f"They are now in {aside}"
         )
 
     def _move(self, source: Path, target: Path) -> None:
@@ -99,28 +109,6 @@ class Results:
             with folders.opened(source.parent) as parent:
                 parent.remove_folder(source.name)
 
-    def cached_iterations(self) -> list[int]:
-        return [count - 1 for count in storage.numbered_files(self.path("cache"), _CACHE_FILE)]
-
-    def cached(self, iteration: int) -> tuple[str, Diagnosis] | None:
-        """The fingerprint of the weights that were analysed, and what was found."""
-        if not (path := self._cache_path(iteration)).exists():
-            return None
-        try:
-            saved = storage.load_tree(path)
-        except DamagedFileError as error:
-            console.warn(f"{error.message} It is not used.")
-            return None
-        return saved.pop("fingerprint"), Diagnosis(caveats=saved.pop(_CAVEATS_KEY), **saved)
-
-    def cache(self, iteration: int, fingerprint: str, diagnosis: Diagnosis) -> None:
-        saved = vars(diagnosis) | {"fingerprint": fingerprint}
-        saved[_CAVEATS_KEY] = saved.pop("caveats")
-        storage.save_tree(self._cache_path(iteration), saved)
-
-    def _cache_path(self, iteration: int) -> Path:
-        return self.path("cache") / _CACHE_FILE.format(iteration + 1)
-
     def write_array(self, name: str, array: np.ndarray) -> None:
         with storage.atomic_write(self.path(name)) as file:
             np.save(file, array)
@@ -130,33 +118,37 @@ class Results:
     ) -> None:
         """Writes an array row by row. A row that is None becomes NaN."""
         pieces: Iterator[np.ndarray] = (
-            np.full(shape[1:], np.nan if row is None else row, dtype) for row in rows
+            np.full(shape[1:], np.nan, dtype) if row is None else np.asarray(row, dtype)
+            for row in rows
         )
         with storage.atomic_write(self.path(name)) as file:
             storage.write_npy(file, shape, dtype, pieces)
 
 
 def saved_states_files(
-    parent: Path, sizes: Container[int], source: Tree, training_id: str, *, residual: bool
-) -> Iterator[Path]:
-    """The states that earlier calls drew from `source`, this mode's before the other's."""
-    present = storage.numbered_files(parent, FOLDER_NAME)
-    for size in (size for size in reversed(present) if size in sizes):
+    parent: Path, source: Tree, training_id: str, *, residual: bool
+) -> Iterator[tuple[int, Path]]:
+    """The size and file of the states that earlier calls drew from `source`, largest first."""
+    for size in reversed(storage.numbered_files(parent, FOLDER_NAME)):
         for mode in (residual, not residual):
             results = Results(parent, size, residual=mode)
             for folder in (results.folder, *sorted(results.folder.glob("*earlier_*"))):
-                if _has(folder / f"{results.prefix}settings.json", "source", source, training_id):
-                    yield folder / f"{results.prefix}states.npz"
+                settings = _read_settings(folder / f"{results.prefix}{_SETTINGS_FILE}")
+                if settings.get("source") == source and _is_of_run(settings, training_id):
+                    yield size, folder / f"{results.prefix}states.npz"
 
 
-def _has(path: Path, name: str, value: Tree, training_id: str) -> bool:
-    """Whether a settings.json has that entry, and is of that run. Release 0.2.0 named no run."""
+def _is_of_run(settings: Tree, training_id: str) -> bool:
+    return bool(settings.get("training_id", training_id) == training_id)  # 0.2.0 stored none.
+
+
+def _read_settings(path: Path) -> Tree:
+    """The contents of a settings.json, or nothing if it is absent or damaged."""
     if not path.exists():
-        return False
+        return {}
     try:
         with storage.loaded_json(path) as settings:
-            is_same_run = settings.get("training_id", training_id) == training_id
-            return settings[name] == value and is_same_run
+            return settings
     except DamagedFileError:
         console.warn(f"{path} is damaged, so the results beside it are not used.")
-        return False
+        return {}

@@ -32,9 +32,9 @@ from runner.training import batch_record
 
 BEFORE_TRAINING = -1
 
-# Beside a network's own settings, only these change what the analysis finds.
-_AFFECT_FEATURES = ("network", "stack_size", "num_atoms", "vmin", "vmax", "input_bounds")
-_FIRST_ITERATION = ("elapsed_seconds", "train_steps_per_second", "train_average_return")
+# Beside a network's own settings, only these can change what the analysis finds.
+_USED_SETTINGS = ("network", "stack_size", "num_atoms", "vmin", "vmax", "input_bounds")
+_IDENTIFYING_METRICS = ("elapsed_seconds", "train_steps_per_second", "train_average_return")
 _SIZES = ("output_shape", "num_layers", "hidden_units", "input_bounds")
 
 
@@ -60,19 +60,21 @@ class SavedRun:
     returns: list[Tree]  # Rows like those of metrics.jsonl.
     dataset: Path | None = None  # What an offline run was trained on,
     dataset_run: str | None = None  # and which of that dataset's runs.
-    gamma: float | None = None  # Dopamine's checkpoints do not record it.
     title: str = ""  # Its preset, or else its agent's class, and what it played.
     fork: Tree | None = None  # As in run.json.
+    tasks: Sequence[str] = ()  # All that it has trained on or will. Empty for a Dopamine run.
+    task: str | None = None  # The one of several tasks that --game names.
+    unused_bindings: Sequence[str] = ()  # Those of the flags that cannot change the features.
 
     @property
     def first_iteration(self) -> int:
-        """A fork is analysed from its branch point on."""
+        """The first iteration to analyse, which for a fork is its branch point."""
         return int(self.fork["iteration"]) if self.fork else BEFORE_TRAINING
 
     def oldest_ancestor(self) -> Path:
-        """The run itself, or of a fork the parent, or its parent, that is still there as it was.
+        """Follows a fork's parents for as long as they still exist and played the same tasks.
 
-        One on other games does not count.
+        Returns the last of them, or the run's own folder if there is none.
         """
         run, fork = RunDirectory(self.root), self.fork
         seen = {run.root.resolve()}
@@ -82,25 +84,41 @@ class SavedRun:
             except UserError:
                 break
             protocols = (each["protocol"] for each in (description, run.description()))
-            if training_id(rows) != training_id(self.returns) or not _is_same_play(*protocols):
+            if training_id(rows) != training_id(self.returns) or not _has_same_tasks(*protocols):
                 break
             run, fork = parent, description.get("fork")
             seen.add(run.root)
         return run.root
 
     def training_id(self) -> str:
-        """Text that tells this run from another that had its folder, and outlasts a resume."""
+        """Text that identifies the run. It survives a resume, and differs after retraining."""
         if not self.fork:
             return training_id(self.returns)
         own = [self.agent.seed, self.first_iteration, self.fork.get("changes")]
         return f"{training_id(self.returns)} {json.dumps(own)}"  # Its first row is its parent's.
 
-    def warn_if_other_game(self, game: str | None, source: Path) -> None:
-        """For a `game` that only a path suggests, or an agent whose own only a path suggests."""
-        played = self.game or game_names.game_in_path(self.root.resolve())
-        if game and played and not game_names.same_game(game, played):
-            verb = "played" if self.game else "seems to have played"
-            console.warn(f"{source} names {game}, and the agent {verb} {played}.")
+    def _games(self) -> list[str]:
+        """The games whose states suit the agent. A Dopamine run's may be known only by its path."""
+        if self.game:
+            return [self.game]
+        guess = game_names.game_in_path(self.root.absolute())
+        return [*dict.fromkeys(map(tasks.game_of, self.tasks))] or ([guess] if guess else [])
+
+    def may_have_played(self, game: str) -> bool:
+        games = self._games()
+        return not games or any(game_names.same_game(game, each) for each in games)
+
+    def require_game(self, game: str, source: Path, *, is_guess: bool = False) -> None:
+        """Refuses the states in `source` if their `game` is not one of the agent's.
+
+        `is_guess` says that only the path of `source` names that game.
+        """
+        if not self.may_have_played(game):
+            advice = " If the folder's name misleads, pass a link to it." if is_guess else ""
+            if not self.game and not self.tasks:
+                advice += " If the run's path misleads, name its game with --game."
+            played = ", ".join(self._games())
+            raise SettingError(f"{source} holds {game}, and the agent played {played}.{advice}")
 
     def describe_network(self) -> Tree:
         """The network's settings, which can change the features of the same weights."""
@@ -113,8 +131,34 @@ class SavedRun:
         return {"class": type(network).__name__, **fields}
 
 
-def _is_same_play(protocol: Tree, other: Tree) -> bool:
+def _has_same_tasks(protocol: Tree, other: Tree) -> bool:
     return (protocol["game"], protocol.get("tasks")) == (other["game"], other.get("tasks"))
+
+
+def tasks_played(protocol: Tree, rows: Sequence[Tree]) -> list[str]:
+    """The names of a run's tasks, with that of its latest iteration last.
+
+    A fork's `rows` of metrics begin with its parent's, which may be on other tasks.
+    """
+    planned = protocol.get("tasks") or [tasks.of_protocol(protocol).label]
+    played = [row["task"] for row in rows if row.get("task")]
+    return [*dict.fromkeys([*reversed(played), *planned])][::-1]
+
+
+def _named_task(name: str, played: Sequence[str], root: Path) -> str:
+    """The task that --game names. A game's name is enough if the run has one task of it."""
+    if name in played:
+        return name
+    named = [each for each in played if game_names.same_game(name, tasks.game_of(each))]
+    if "=" in name:
+        (given,) = tasks.parse([name])
+        same_game = (e for e in played if game_names.same_game(given.game, tasks.game_of(e)))
+        named = [e for e in same_game if e == given._replace(game=tasks.game_of(e)).label]
+    if len(named) > 1:
+        named = [each for each in named if each == tasks.game_of(each)] or named
+    if len(named) != 1:
+        raise SettingError(f"--game is {name}, and the run in {root} played {', '.join(played)}.")
+    return named[0]
 
 
 def find_runs(path: Path) -> list[Path]:
@@ -151,7 +195,9 @@ def open_run(path: Path, flags: RunFlags) -> SavedRun:
     folder = dopamine_checkpoints.folder_of(path)
     assert folder, "`path` comes from find_runs."
     opened = _open_dopamine_run(folder, flags)
-    opened.warn_if_other_game(game_names.game_in_path(opened.root.resolve()), opened.root)
+    in_path = game_names.game_in_path(opened.root.absolute())
+    if in_path and not opened.may_have_played(in_path):
+        console.say(f"The run counts as one on {opened.game}, though its path names {in_path}.")
     return opened
 
 
@@ -164,23 +210,29 @@ def _open_levodopa_run(run: RunDirectory, flags: RunFlags) -> SavedRun:
     description = run.description()
     protocol, own = description["protocol"], description["settings"]
     cycle = list(dict.fromkeys(protocol.get("tasks") or ()))
-    games = list(dict.fromkeys([protocol["game"], *map(tasks.game_of, cycle)]))
-    named = [game for game in games if not flags.game or game_names.same_game(flags.game, game)]
-    if not named:
-        played = ", ".join(games)
-        raise SettingError(f"--game is {flags.game}, and the run in {run.root} played {played}.")
-    game = named[0] if len(named) == 1 or not cycle else None
+    returns = _returns(lambda: metrics.read(run.metrics))
+    played = tasks_played(protocol, returns)
+    task = _named_task(flags.game, played, run.root) if flags.game else None
+    games = {*map(tasks.game_of, [task] if task else played)}
+    game = games.pop() if len(games) == 1 else None
     game_names.require_protocol(flags.game or "", protocol)
+    # In bfloat16, the rounding of the features would count as rank.
+    in_float32 = [
+        f"{name} = 'float32'"
+        for name, value in own.items()
+        if name.endswith(".compute_dtype") and value == "'bfloat16'"
+    ]
     with saved_agent.configured_as(
-        run, flags.gin_files, flags.gin_bindings, trust_code=flags.trust_code
+        run, flags.gin_files, [*in_float32, *flags.gin_bindings], trust_code=flags.trust_code
     ):
         agent = saved_agent.build_agent(run)
         dataset = gin.get_bindings("Runner").get("replay_dir")
+        unused = []
         if flags.gin_files or flags.gin_bindings:
             config = resolved_config.resolve({})
             changed = config.changes_from(own) | config.without_effect
             network = f"{type(agent.learner.network).__name__}."
-            _report_unused(
+            unused = _unused(
                 n
                 for n in changed
                 if not n.startswith(network) and (n not in own or n in config.values)
@@ -199,7 +251,6 @@ def _open_levodopa_run(run: RunDirectory, flags: RunFlags) -> SavedRun:
         # Bindings that do not fit the weights must fail before anything is written.
         agent.learner.load_weights(first_that_opens(_read_weights, paths))
     divergence.warn(run)
-    returns = _returns(lambda: metrics.read(run.metrics))
     return SavedRun(
         run.root,
         agent,
@@ -209,9 +260,11 @@ def _open_levodopa_run(run: RunDirectory, flags: RunFlags) -> SavedRun:
         returns,
         dataset=Path(dataset) if dataset else batch_record.replay_of(run, description),
         dataset_run=own.get("OfflineData.run_number", "").strip("'"),
-        gamma=agent.gamma,
         title=_title(agent, description, cycle),
         fork=description.get("fork"),
+        tasks=played,
+        unused_bindings=unused,
+        task=task if len(played) > 1 else None,
     )
 
 
@@ -243,7 +296,7 @@ def _open_dopamine_run(folder: Path, flags: RunFlags) -> SavedRun:
         agent = dopamine_checkpoints.build_agent(
             weights, flags.agent_name, game, num_actions, flags.seed
         )
-        _report_unused(
+        unused = _unused(
             f"{gin_state.short_name(name)}.{parameter}"
             for (_, name), parameters in gin_state.bound.items()
             for parameter in parameters
@@ -264,6 +317,7 @@ def _open_dopamine_run(folder: Path, flags: RunFlags) -> SavedRun:
         dopamine_checkpoints.read_weights,
         returns,
         title=type(agent).__name__.removesuffix("Agent") + (f" on {game}" if game else ""),
+        unused_bindings=unused,
     )
 
 
@@ -276,9 +330,9 @@ def _returns(read: Callable[[], list[Tree]]) -> list[Tree]:
 
 
 def training_id(rows: Sequence[Tree]) -> str:
-    return " ".join(str(rows[0].get(name) if rows else None) for name in _FIRST_ITERATION)
+    """Identifies a run by the timings and the return of its first iteration."""
+    return " ".join(str(rows[0].get(name) if rows else None) for name in _IDENTIFYING_METRICS)
 
 
-def _report_unused(bindings: Iterable[str]) -> None:
-    if unused := [name for name in bindings if name.rsplit(".", 1)[-1] not in _AFFECT_FEATURES]:
-        console.warn(f"These have no effect on the analysis: {', '.join(unused)}.")
+def _unused(bindings: Iterable[str]) -> list[str]:
+    return [name for name in bindings if name.rsplit(".", 1)[-1] not in _USED_SETTINGS]

@@ -1,26 +1,28 @@
-"""The choice of an analysis's states: from a file, random, of an earlier call, or from replay."""
+"""Where an analysis's states come from: a file, noise, an earlier call, or a replay."""
 
 import contextlib
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError, SettingError
-from runner.analysis import states
+from runner.analysis import measures, sampling, states
+from runner.analysis.feature_analysis import count_features
 from runner.analysis.results import saved_states_files
 from runner.analysis.saved_run import SavedRun, training_id
-from runner.analysis.states import States
-from runner.envs.game_names import find_game
+from runner.analysis.states import RANDOM, States
+from runner.envs import tasks
 from runner.output import console
 from runner.runs import metrics, replay_folder
 from runner.runs.run_directory import RunDirectory
 
-DEFAULT_COUNT = 2048
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StateChoice:
-    count: int | None = None  # If None, the default, or as many as there are.
+    """The flags that choose the states."""
+
+    count: int | None = None  # If None: all of `file`, or else 16 for each feature if there are.
     file: Path | None = None
     random: bool = False
     replay_dir: Path | None = None
@@ -29,13 +31,17 @@ class StateChoice:
     replay_capacity: int = 50_000
     seed: int = 0
 
+    def wanted(self, run: SavedRun) -> int:
+        """The number of states to draw."""
+        return self.count or measures.default_num_states(count_features(run.agent))
+
     def source(self, run: SavedRun) -> Tree:
-        """The origin of the states. Calls with the same source share them."""
+        """The origin of the states. Calls with the same source share their states."""
         if self.file:
             return {"states": str(self.file.resolve())}
         if self.random:
             return {"debug_mode": True, "seed": self.seed}
-        return self._replay_id() | {
+        source = {
             "replay_dir": self.replay_dir and str(self.replay_dir.resolve()),
             "game": run.game,
             "run_number": self.run_number,
@@ -43,45 +49,61 @@ class StateChoice:
             "replay_capacity": self.replay_capacity,
             "seed": self.seed,
         }
+        rows = self._replay_metrics()
+        if rows is not None:  # Another run may since have taken the folder that --replay_dir names.
+            source["replay_id"] = training_id(rows)
+        if len(run.tasks) > 1 or len({row.get("task") for row in rows or ()}) > 1:
+            source["task"] = run.task
+        return source
 
-    def _replay_id(self) -> Tree:
-        """Another run may since have taken the folder that --replay_dir names."""
+    def _replay_metrics(self) -> list[Tree] | None:
+        """The metrics of the run that --replay_dir names, if it names one."""
         for folder in (self.replay_dir, self.replay_dir.parent) if self.replay_dir else ():
             if (path := RunDirectory(folder).metrics).exists():
                 with contextlib.suppress(DamagedFileError):
-                    return {"replay_id": training_id(metrics.read(path))}
-        return {}
+                    return metrics.read(path)
+        return None
 
     def states(self, folder: Path, run: SavedRun, *, residual: bool) -> States:
-        """The states for `run`, whose earlier results are in `folder`."""
+        """The states for `run`, whose earlier results are in `folder`.
+
+        A live run's replay moves on, so an earlier call's states are used again. If those were too
+        few and the replay now has more, new ones are drawn.
+        """
         if self.file:
-            return self._sized(self._load(self.file, run))
-        # A live run's replay moves on, so the states of an earlier call are taken up again.
-        sizes = [self.count] if self.count else range(DEFAULT_COUNT + 1)
-        for path in saved_states_files(
-            folder, sizes, self.source(run), run.training_id(), residual=residual
-        ):
-            try:
-                return self._sized(self._load(path, run))
-            except (DamagedFileError, MissingFileError) as error:
-                console.warn(f"{error.message} It is not used.")
+            loaded = _load(self.file, run)
+            return self._require_count(loaded).first(self.count or len(loaded))
+        wanted, source = self.wanted(run), self.source(run)
+        saved = [*saved_states_files(folder, source, run.training_id(), residual=residual)]
+        if earlier := _first_whole((path for size, path in saved if size == wanted), run):
+            return earlier
         if self.random:
-            return states.random_states(run.agent, self.count or DEFAULT_COUNT, self.seed)
-        return self._sized(self._sample(run))
+            return states.random_states(run.agent, wanted, self.seed)
+        if self.count:
+            return self._require_count(self._sample(run, wanted))
 
-    def _load(self, path: Path, run: SavedRun) -> States:
-        loaded = states.load(path)
-        loaded.require_fit(run.agent, run.game, path)
-        run.warn_if_other_game(find_game(loaded.game), path)
-        return loaded
+        fewer = _first_whole((path for size, path in saved if size < wanted), run)
+        try:
+            drawn = self._sample(run, wanted)
+        except MissingFileError:  # The replay has been deleted since.
+            if not fewer:
+                raise
+            drawn = fewer
+        chosen = fewer if fewer and len(fewer) >= len(drawn) else drawn
+        if len(chosen) < wanted:
+            console.say(
+                f"Only {len(chosen):,} states are there, of the {wanted:,} that are wanted. "
+                "A later call draws again if the replay has grown."
+            )
+        return chosen
 
-    def _sample(self, run: SavedRun) -> States:
+    def _sample(self, run: SavedRun, count: int) -> States:
         trained_on = None if self.replay_dir else run.dataset_run
         run_number = self.run_number or trained_on or run.root.resolve().name.rsplit("_", 1)[-1]
-        # Branches differ by chance on states of their own, even where their weights are the same.
+        # On states of their own, forks would differ by chance even where their weights are equal.
         source = self.replay_dir or run.dataset or run.oldest_ancestor()
         if run.fork and source == run.root and not self.replay_dir:
-            console.warn(
+            console.say(
                 f"The parent of {run.root} is gone or played other games, so the fork is measured "
                 "on states of its own. --states puts several runs on the same."
             )
@@ -91,25 +113,44 @@ class StateChoice:
                 "--run_number has no effect: --replay_dir is not a dataset of several runs."
             )
         console.say(f"Drawing states from {choice.folder}")
-        return states.sample(
+        return sampling.sample(
             choice,
             run,
-            count=self.count or DEFAULT_COUNT,
+            count=count,
             num_buffers=self.num_buffers,
             replay_capacity=self.replay_capacity,
             seed=self.seed,
         )
 
-    def _sized(self, available: States) -> States:
-        if self.count is None:
-            if len(available) != DEFAULT_COUNT:
-                console.say(
-                    f"Using {len(available):,} states. --batch_size asks for another number."
-                )
-            return available
-        if len(available) < self.count:
+    def _require_count(self, available: States) -> States:
+        if self.count and len(available) < self.count:
             raise SettingError(
                 f"--batch_size is {self.count:,}, and there are only {len(available):,} states. "
                 "Lower it, or read more with --num_buffers and --replay_capacity."
             )
-        return available.first(self.count)
+        return available
+
+
+def _load(path: Path, run: SavedRun) -> States:
+    """Reads a states.npz, and refuses states that are not of the run's game."""
+    loaded, agent = states.load(path), run.agent
+    if loaded.state.shape[1:] != agent.state_shape:
+        raise SettingError(
+            f"{path} holds states of shape {loaded.state.shape[1:]}, "
+            f"and the agent takes {agent.state_shape}."
+        )
+    if loaded.task not in ("", RANDOM):
+        run.require_game(tasks.game_of(loaded.task), path)
+        if run.task not in (None, loaded.task):
+            raise SettingError(f"--game is {run.task}, and {path} holds {loaded.task}.")
+    replay_folder.require_action(loaded.action.max(), agent, path)
+    return loaded
+
+
+def _first_whole(paths: Iterable[Path], run: SavedRun) -> States | None:
+    for path in paths:
+        try:
+            return _load(path, run)
+        except (DamagedFileError, MissingFileError) as error:
+            console.warn(f"{error.message} It is not used.")
+    return None

@@ -30,7 +30,7 @@ from tests.runner.analysis.test_dopamine_runs import cartpole
 EXAMPLES = {
     "inverse_dynamics": ["inverse_dynamics"],
     "prune": ["prune_zeroed"],
-    "action_gap": ["action_gap", "weight_norm", "coherence", "srank", "dormant_ratio_0.1"],
+    "action_gap": ["action_gap", "weight_norm", "srank", "dormant_ratio_0.1"],
     "catch": [],
     "dr3": ["dr3_penalty"],
     "unit_features": [],
@@ -74,7 +74,7 @@ def test_an_example_trains_resumes_and_is_evaluated_and_analysed(name, capsys):
     assert run("stopped") == 0
     assert_same_outcome("stopped", "unbroken")
     assert evaluate.main(["--checkpoint_dir=stopped", "--episodes=1"]) == 0
-    assert np.isfinite(analyse("stopped").column("coherence")).all()
+    assert np.isfinite(analyse("stopped")["norms.npy"]).all()
 
 
 def test_a_users_loss_and_intervention_are_logged_and_resume_exactly():

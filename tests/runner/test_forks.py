@@ -206,4 +206,4 @@ def test_a_fork_to_another_game_knows_whose_steps_and_weights_it_has(capsys):
             == game
         )
     assert coherence.main(["--checkpoint_dir=fork", "--batch_size=64"]) == 0
-    assert "holds steps of Breakout-MinAtar, Asterix-MinAtar" in capsys.readouterr().err
+    assert "Measured on 64 states of Asterix-MinAtar." in capsys.readouterr().out

@@ -13,9 +13,9 @@ class Output:
     def __getitem__(self, name):
         return np.load(self.folder / f"{self.prefix}{name}", allow_pickle=False)
 
-    def column(self, name):
+    def column(self, name, kind=float):
         with (self.folder / f"{self.prefix}diagnostics.csv").open() as file:
-            return np.array([float(row[name]) for row in csv.DictReader(file)])
+            return np.array([kind(row[name]) for row in csv.DictReader(file)])
 
 
 def attempt(run, *flags):
@@ -30,6 +30,13 @@ def analyse(run, *flags):
         if any(f.startswith("--residual_td") and f[-1] != "0" for f in flags)
         else "",
     )
+
+
+def coherence_q99_by_hand(features):
+    """From the n x n projector, for features whose rank is not in doubt."""
+    features = features.astype(np.float64)
+    leverages = np.diag(features @ np.linalg.pinv(features, rcond=1e-7))
+    return np.quantile(leverages, 0.99) / leverages.mean()
 
 
 def perceptron(states, layers, bounds):

@@ -1,3 +1,5 @@
+import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -11,9 +13,11 @@ from PIL import Image
 
 from replay.disk import storage
 from runner import analysis, coherence, train
-from runner.analysis import plot
+from runner.analysis import measures, plot
 from runner.analysis.feature_analysis import FeatureAnalysis
+from runner.analysis.states import load as load_states
 from runner.envs.gym_lib import INPUT_BOUNDS
+from runner.reporting import run_table
 from tests.helpers import (
     finish,
     flip_a_bit,
@@ -26,8 +30,15 @@ from tests.helpers import (
     wait_until,
 )
 from tests.replay.dopamine_files import write_shard
-from tests.runner.analysis.helpers import Output, analyse, attempt, perceptron
+from tests.runner.analysis.helpers import (
+    Output,
+    analyse,
+    attempt,
+    coherence_q99_by_hand,
+    perceptron,
+)
 
+TESTS = Path(__file__).parents[2]
 SETTINGS = ["Runner.num_iterations = 7", "create_optimizer.learning_rate = 0.02"]
 
 
@@ -47,12 +58,10 @@ def no_plots(monkeypatch):
 
 
 @pytest.fixture
-def diagnosed(monkeypatch, no_plots):
+def measured(monkeypatch, no_plots):
     """Grows by one for each checkpoint that goes through the network."""
-    calls, diagnose = [], FeatureAnalysis.diagnose
-    monkeypatch.setattr(
-        FeatureAnalysis, "diagnose", lambda *args: calls.append(1) or diagnose(*args)
-    )
+    calls, measure = [], FeatureAnalysis.measure
+    monkeypatch.setattr(FeatureAnalysis, "measure", lambda *args: calls.append(1) or measure(*args))
     return calls
 
 
@@ -74,7 +83,8 @@ def test_the_files_hold_what_the_weights_give_and_the_run_is_unchanged(run, caps
         name: data for name, data in snapshot(run).items() if not name.startswith("coherence/")
     } == before
     printed = capsys.readouterr().out
-    assert "coherence" in printed.splitlines()[0]
+    assert "iteration coherence_q99 95% interval coherence" in " ".join(printed.split())
+    assert "Measured on 64 states of CartPole-v1." in printed
     assert printed.endswith(f"The plot is {output.folder}/diagnostics.png\n")
     assert Image.open(output.folder / "diagnostics.png").width > 1500
 
@@ -87,6 +97,10 @@ def test_the_files_hold_what_the_weights_give_and_the_run_is_unchanged(run, caps
     value, norms = analysis.calculate_coherence(output["features.npy"][4])
     assert output["coherence.npy"][4] == output.column("coherence")[4] == value
     np.testing.assert_array_equal(output["norms.npy"][4], norms)
+    expected = coherence_q99_by_hand(output["features.npy"][4])
+    assert output.column("coherence_q99")[4] == pytest.approx(expected)
+    assert output.column("coherence_q99_low")[4] < expected < output.column("coherence_q99_high")[4]
+    assert str(Path.cwd()) not in (output.folder / "diagnostics.csv").read_text()
 
     goes_on = states["terminal"] == 0
     products = (features * by_hand(run, 3, states["next_state"])[1]).sum(axis=1)
@@ -120,44 +134,61 @@ def test_residual_mode_has_its_own_files_and_no_next_state_after_a_terminal(run,
     np.testing.assert_allclose(output["features.npy"][0], expected, atol=1e-5)
 
 
-def test_a_second_call_computes_only_what_is_new_on_the_same_states(run, diagnosed):
+def test_a_second_call_computes_only_what_is_new_on_the_same_states(run, measured):
     output = analyse(run, "--checkpoint_every=3")
-    assert (output["checkpoints.npy"].tolist(), len(diagnosed)) == ([-1, 2, 5], 3)
+    assert (output["checkpoints.npy"].tolist(), len(measured)) == ([-1, 2, 5], 3)
     states, values = output["states.npz"]["state"], output["coherence.npy"]
 
     train_cartpole(run, *SETTINGS, "Runner.num_iterations = 9")
     (run / "checkpoints/weights.2.safetensors").unlink()
     analyse(run, "--checkpoint_every=3")
-    assert (output["checkpoints.npy"].tolist(), len(diagnosed)) == ([-1, 2, 5, 8], 4)
+    assert (output["checkpoints.npy"].tolist(), len(measured)) == ([-1, 2, 5, 8], 4)
     np.testing.assert_array_equal(output["states.npz"]["state"], states)
     np.testing.assert_array_equal(output["coherence.npy"][:3], values)
     analyse(run)
-    assert (output["checkpoints.npy"].tolist(), len(diagnosed)) == (list(range(-1, 9)), 10)
+    assert (output["checkpoints.npy"].tolist(), len(measured)) == (list(range(-1, 9)), 10)
     assert np.isfinite(output["features.npy"]).all()
 
 
 @pytest.mark.parametrize(
     "change", ["--seed=1", "--debug_mode", "--gin_bindings=MLPNetwork.input_bounds=None"]
 )
-def test_results_of_other_settings_are_moved_aside_whole(run, diagnosed, change, capsys):
+def test_results_of_other_settings_are_moved_aside_whole(run, measured, change, capsys):
     before = snapshot(analyse(run).folder)
     output = analyse(run, change)
-    assert len(diagnosed) == 16
+    assert len(measured) == 16
     assert snapshot(output.folder / "earlier_1") | {".lock": b""} == before
     assert "earlier_1" in capsys.readouterr().err
     shutil.rmtree(run / "replay")
     assert snapshot(analyse(run).folder).items() >= before.items()  # They come back when asked for.
-    assert len(diagnosed) == 16
+    assert len(measured) == 16
 
 
-def test_a_short_live_run_keeps_its_first_states_in_both_modes(run, diagnosed):
-    assert coherence.main([f"--checkpoint_dir={run}"]) == 0
-    train_cartpole(run, *SETTINGS, "Runner.num_iterations = 8")
-    assert coherence.main([f"--checkpoint_dir={run}"]) == 0
-    assert len(diagnosed) == 9
-    assert coherence.main([f"--checkpoint_dir={run}", "--residual_td"]) == 0
-    (folder,) = (run / "coherence").iterdir()
+def test_too_few_states_are_drawn_again_when_the_replay_has_grown(run, measured, monkeypatch):
+    def sizes_after(*flags):
+        assert coherence.main([f"--checkpoint_dir={run}", "--checkpoint_every=99", *flags]) == 0
+        return list(storage.numbered_files(run / "coherence", "batch_size_{}"))
+
+    monkeypatch.setattr(measures, "default_num_states", lambda features: 50 * features)
+    (short,) = sizes_after()
+    assert 700 <= short < 800
+    assert (sizes_after(), len(measured)) == ([short], 1)
+    early = snapshot(Output(run, short).folder)
+
+    train_cartpole(run, *SETTINGS, "Runner.num_iterations = 9")
+    assert (sizes_after(), len(measured)) == ([short, 800], 2)
+    assert snapshot(Output(run, short).folder) == early
+
+    shutil.rmtree(run / "replay")  # With enough states, they are kept, and for both modes.
+    assert (sizes_after("--residual_td"), len(measured)) == ([short, 800], 3)
+    folder = Output(run, 800).folder
     assert (folder / "residual_states.npz").read_bytes() == (folder / "states.npz").read_bytes()
+
+
+def test_the_default_number_of_states_follows_the_network(no_plots):
+    run = train_cartpole("wide", "MLPNetwork.hidden_units = 130", "Runner.num_iterations = 0")
+    assert coherence.main([f"--checkpoint_dir={run}", "--debug_mode"]) == 0
+    assert Output(run, 16 * 130)["features.npy"].shape == (1, 2080, 130)
 
 
 def test_what_has_no_effect_is_reported_and_a_shorter_run_drops_later_results(
@@ -194,28 +225,44 @@ def test_damaged_and_non_finite_checkpoints_are_named_and_get_nan(run, capsys):
         assert np.flatnonzero(np.isnan(values)).tolist() == [2, 4]
 
 
-def test_the_caveats_are_flagged(run, no_plots, capsys):
-    output = analyse(run, "--batch_size=8") and Output(run, 8)
-    errors = capsys.readouterr().err
-    assert "coherence is trivially 1" in errors
-    assert "one state has a direction to itself" in errors
-    assert (output.column("one_state_dominates")[0], output["coherence.npy"][0]) == (
-        1,
-        pytest.approx(1),
-    )
+@pytest.mark.parametrize("size", [8, 16])
+def test_with_no_more_states_than_features_coherence_is_nan(run, no_plots, size):
+    assert attempt(run, f"--batch_size={size}", "--checkpoint_every=7") == 0
+    output = Output(run, size)
+    assert np.isnan(output["coherence.npy"]).all()
+    for name in ("coherence", "coherence_q99", "coherence_q99_high", "effective_dimension"):
+        assert np.isnan(output.column(name)).all()
+    assert np.isfinite(output.column("srank")).all()
 
-    weights = storage.load_tree(run / "checkpoints/weights.0.safetensors")
-    weights["params"]["dense_1"]["kernel"] = np.tile(
-        np.linspace(100, 900, 16, dtype=np.float32), (16, 1)
-    )
-    storage.save_tree(run / "checkpoints/weights.0.safetensors", weights)
-    assert analyse(run).column("rank_counts_rounding")[:2].tolist() == [0, 1]
-    assert "small enough to be float32 rounding" in capsys.readouterr().err
 
-    weights["params"]["dense_1"]["kernel"] *= -1
-    weights["params"]["dense_1"]["bias"] = np.zeros(16, np.float32)
-    storage.save_tree(run / "checkpoints/weights.0.safetensors", weights)
-    assert analyse(run).column("collapsed")[:2].tolist() == [0, 1]
+def test_features_of_rank_one_and_features_that_are_zero(run, no_plots):
+    path = run / "checkpoints/weights.6.safetensors"
+    weights = storage.load_tree(path)
+    layer = weights["params"]["dense_1"]
+    layer["kernel"] = np.tile(np.linspace(100, 900, 16, dtype=np.float32), (16, 1))
+    layer["bias"] = np.zeros(16, np.float32)
+    storage.save_tree(path, weights)
+    output = analyse(run, "--checkpoint_every=7")
+    assert output.column("rank")[1] > output.column("numerical_rank")[1] == 1
+    assert output.column("rank_counts_rounding").tolist() == [0, 1]
+    only = by_hand(run, 6, output["states.npz"]["state"])[0].sum(axis=1)
+    expected = np.quantile(only**2, 0.99) / np.mean(only**2)
+    assert output.column("coherence_q99")[1] == pytest.approx(expected, rel=1e-4)
+
+    layer["kernel"] *= -1
+    storage.save_tree(path, weights)
+    output = analyse(run, "--checkpoint_every=7")
+    assert output.column("collapsed").tolist() == [0, 1]
+    assert np.isnan([output["coherence.npy"][1], output.column("coherence_q99")[1]]).all()
+
+
+def test_a_bfloat16_run_is_measured_in_float32(run, no_plots):
+    expected = analyse(run, "--checkpoint_every=99")["features.npy"]
+    half = train_cartpole(
+        "half", "MLPNetwork.compute_dtype = 'bfloat16'", "Runner.num_iterations = 0"
+    )
+    output = analyse(half, f"--states={Output(run).folder}/states.npz")
+    np.testing.assert_allclose(output["features.npy"], expected, atol=1e-6)
 
 
 def test_a_sweep_is_compared_on_the_same_states_and_one_failure_stops_no_other(
@@ -301,18 +348,21 @@ def test_a_mistake_is_explained_before_anything_is_written(run, flags, message, 
     assert not (run / "coherence").exists()
 
 
+def has_cached(folder, entries):
+    return (folder / "states.npz").exists() and len([*folder.glob("cache/[!.]*")]) >= entries
+
+
 @pytest.mark.slow
 def test_killed_midway_and_called_again_it_writes_the_same_files(run):
     for iteration in range(7, 60):
-        shutil.copy(
-            run / f"checkpoints/weights.{iteration % 7}.safetensors",
-            run / f"checkpoints/weights.{iteration}.safetensors",
-        )
+        saved = storage.load_tree(run / f"checkpoints/weights.{iteration % 7}.safetensors")
+        path = run / f"checkpoints/weights.{iteration}.safetensors"
+        storage.save_tree(path, saved | {"iteration": iteration})
     shutil.copytree(run, "killed")
     unbroken, killed = analyse(run), Output("killed")
-    for name in ("states.npz", "cache/after.3.safetensors", "cache/after.30.safetensors"):
+    for entries in (0, 5, 32):
         process = start("coherence", ["--checkpoint_dir=killed", "--batch_size=64"])
-        assert wait_until((killed.folder / name).exists, process), finish(process)
+        assert wait_until(functools.partial(has_cached, killed.folder, entries), process)
         process.kill()
         assert finish(process)[0] == -signal.SIGKILL
     assert 20 < len(killed["coherence.npy"]) < 61
@@ -350,20 +400,68 @@ def test_another_run_in_the_same_place_inherits_neither_results_nor_states(run, 
     assert not np.array_equal(output["states.npz"]["state"], earlier)
 
 
-def test_results_from_before_runs_were_told_apart_are_still_used(run, diagnosed):
-    path = analyse(run).folder / "settings.json"
-    settings = json.loads(path.read_text())
-    storage.save_json(path, {name: settings[name] for name in ("source", "basis")})
+def test_the_cache_goes_by_contents_and_repairs_itself(run, measured):
+    output = analyse(run, "--checkpoint_every=7")
+    values, path = output["coherence.npy"], run / "checkpoints/weights.6.safetensors"
+    os.utime(path, (1, 1))
+    analyse(run, "--checkpoint_every=7")
+    assert len(measured) == 2
+
+    original = path.read_bytes()
+    shutil.copy(run / "checkpoints/weights.0.safetensors", path)
+    os.utime(path, (1, 1))
+    assert analyse(run, "--checkpoint_every=7")["coherence.npy"][1] != values[1]
+    path.write_bytes(original)
+    np.testing.assert_array_equal(analyse(run, "--checkpoint_every=7")["coherence.npy"], values)
+    assert len(measured) == 3
+
+    for entry in output.folder.glob("cache/*"):
+        flip_a_bit(entry)
+    np.testing.assert_array_equal(analyse(run, "--checkpoint_every=7")["coherence.npy"], values)
+    assert np.isfinite(output["features.npy"]).all()
+
+
+@pytest.mark.parametrize("names_its_run", [True, False])
+def test_an_analysis_of_an_earlier_release_is_kept_and_carried_on(no_plots, names_its_run, capsys):
+    run = Path(shutil.copytree(TESTS / "stored_runs/format_2", "run"))
+    shutil.copytree(TESTS / "runner/analysis/stored_0_4_3", run / "coherence")
+    output = Output(run, 32)
+    if not names_its_run:  # As in 0.2.0.
+        settings = json.loads((output.folder / "settings.json").read_text())
+        del settings["training_id"]
+        storage.save_json(output.folder / "settings.json", settings)
+    before, features = snapshot(output.folder), output["features.npy"]
+    columns = {name: output.column(name) for name in ("coherence", "plasticity", "policy_change")}
+    reported = [row["coherence"] for row in run_table([run]) if row["iteration"] >= 0]
+    assert reported == columns["coherence"][1:].tolist()
+
     shutil.rmtree(run / "replay")
-    analyse(run)
-    assert len(diagnosed) == 8
+    (run / "checkpoints/weights.0.safetensors").unlink()
+    assert attempt(run, "--batch_size=32") == 0
+    assert snapshot(output.folder / "earlier_1") == before
+    assert "They are now in run/coherence/batch_size_32/earlier_1" in capsys.readouterr().err
+    for name, values in columns.items():
+        np.testing.assert_allclose(output.column(name), values, rtol=1e-4)
+    np.testing.assert_allclose(output["features.npy"], features, atol=1e-5)
+    assert np.isnan(output.column("coherence_q99")).tolist() == [False, True, False]
 
 
-def test_a_gamma_that_is_not_the_runs_is_named(run, no_plots, capsys):
-    analyse(run, "--residual_td", "--checkpoint_every=7")
-    assert "--gamma" not in capsys.readouterr().err
-    analyse(run, "--residual_td", "--checkpoint_every=7", "--gamma=0.9")
-    assert "--gamma is 0.9, and the run was trained with 0.99" in capsys.readouterr().err
+def test_the_residual_takes_the_runs_own_gamma(no_plots):
+    run = train_cartpole("run", "DQNAgent.gamma = 0.7", "Runner.num_iterations = 0")
+    output = analyse(run, "--residual_td", "--debug_mode")
+    features, following = (
+        by_hand(run, "init", output["states.npz"][name])[1] for name in ("state", "next_state")
+    )
+    np.testing.assert_allclose(output["features.npy"][0], features - 0.7 * following, atol=1e-4)
+
+
+def test_next_states_that_are_several_steps_ahead_give_no_one_step_measure(run, no_plots, capsys):
+    drawn = load_states(analyse(run, "--checkpoint_every=99").folder / "states.npz")
+    dataclasses.replace(drawn, horizon=3).save(Path("three.npz"))
+    assert attempt(run, "--states=three.npz", "--residual_td") == 1
+    assert "are 3 steps ahead" in capsys.readouterr().err
+    output = analyse(run, "--states=three.npz", "--checkpoint_every=99")
+    assert np.isnan(output.column("co_adaptation")).all()
 
 
 def test_an_offline_run_is_analysed_on_the_datasets_run_that_it_trained_on(no_plots):

@@ -152,12 +152,14 @@ def test_each_atari_agent_is_rebuilt_from_its_checkpoint(preset, name):
     np.testing.assert_equal(rebuilt.learner.weights(), original.learner.weights())
 
 
-def test_a_game_that_a_path_contradicts_is_named(capsys):
+def test_a_replay_whose_path_names_another_game_is_refused(capsys):
     write_checkpoint(0, cartpole(2))
-    for name in ("Qbert", "Pong"):
-        write_shard(Path(name, "checkpoints"), 0, np.random.default_rng(0).normal(size=(99, 4, 1)))
-    analyse("run", "--replay_dir=Qbert")
-    assert "Qbert/checkpoints names Qbert, and the agent played CartPole" in capsys.readouterr().err
+    write_shard(Path("Qbert/checkpoints"), 0, np.random.default_rng(0).normal(size=(99, 4, 1)))
+    assert attempt("run", "--replay_dir=Qbert") == 1
+    assert "Qbert/checkpoints holds Qbert, and the agent played CartPole" in capsys.readouterr().err
+    assert not Path("run/coherence").exists()
+    Path("link").symlink_to("Qbert")
+    analyse("run", "--replay_dir=link")
     Path("run").rename("dqn_pong_1")
     analyse("dqn_pong_1", "--game=CartPole-v1", "--debug_mode")
-    assert "dqn_pong_1 names Pong, and the agent played CartPole-v1" in capsys.readouterr().err
+    assert "on CartPole-v1, though its path names Pong" in capsys.readouterr().err

@@ -60,10 +60,13 @@ def test_a_fork_is_analysed_from_its_branch_point_with_switches_marked(trained, 
     monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
     run = Path(shutil.copytree(trained, "fork"))
     describe(run, fork={"parent": "/gone", "iteration": 1, "seed": 0, "changes": {}}, preset="mine")
-    rows = [row | {"task": task} for row, task in zip(metrics(run), "AAB", strict=True)]
+    rows = [
+        row | {"task": task}
+        for row, task in zip(metrics(run), ["A", "A", "CartPole-v1"], strict=True)
+    ]
     (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     assert analyse(run, "--x_axis=steps")["checkpoints.npy"].tolist() == [1, 2]
-    curve, switch = drawn[0].axes[1].lines
+    curve, *_, switch = drawn[0].axes[0].lines
     assert curve.get_xdata().tolist() == [row["agent_steps"] for row in rows[1:]]
     assert switch.get_xdata()[0] == rows[1]["agent_steps"]
     assert drawn[0].get_suptitle().startswith("mine, fork at 1, on CartPole-v1")

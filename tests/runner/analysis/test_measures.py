@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.stats
 
 from agents import DQNAgent
 from runner import analysis
+from runner.analysis.measures import default_num_states
 from runner.envs import stacked_atari_environment
+from tests.runner.analysis.helpers import coherence_q99_by_hand
 
 RNG = np.random.default_rng(0)
 
@@ -15,10 +18,10 @@ def with_singular_values(values, rows=100):
 
 
 def real_features():
-    env, learner = stacked_atari_environment("Seaquest"), DQNAgent(num_actions=18).learner
+    env, agent = stacked_atari_environment("Seaquest"), DQNAgent(num_actions=18)
     env.reset(seed=0)
     states = np.array([env.step(action)[0] for action in RNG.integers(18, size=400)])
-    return np.asarray(learner.apply(learner.state.params, states).features)[:, :200]
+    return agent.inspect(agent.learner.state.params, states).features[:, :200]
 
 
 @pytest.mark.parametrize(
@@ -77,11 +80,73 @@ def test_leverage_quantiles():
     assert analysis.leverage_quantiles(column) == pytest.approx(np.array([50, 90, 99]) / 5050)
 
 
-def test_the_two_traps():
+def test_the_published_measures_count_rounding_and_can_be_pinned():
     low_rank = (RNG.random((512, 5)) @ RNG.random((5, 64)) * 80).astype(np.float32)
     assert (analysis.rank(low_rank), analysis.relative_rank(low_rank)) == (64, 5)
     lone_unit = np.column_stack([RNG.random((512, 8)), np.eye(512)[0] * 0.01])
     assert analysis.effective_dimension(lone_unit) == pytest.approx(512)
+
+
+def test_coherence_q99_of_one_column_is_the_percentile_of_its_squares_over_their_mean():
+    found = analysis.feature_measures(np.sqrt(np.arange(101.0))[:, None])
+    assert (found["coherence_q99"], found["coherence"]) == pytest.approx((99 / 50, 100 / 50))
+
+
+def test_a_matrix_of_several_blocks_gives_what_one_svd_does():
+    matrix = np.maximum(RNG.normal(size=(9000, 12)), 0) * np.r_[0, np.logspace(-3, 2, 11)]
+    left, values, _ = np.linalg.svd(matrix, full_matrices=False)
+    norms = (left[:, values > 1e-5] ** 2).sum(axis=1)
+    np.testing.assert_allclose(analysis.calculate_coherence(matrix)[1], norms, atol=1e-12)
+    expected = 9000 * np.quantile(norms, 0.99) / 11
+    assert analysis.feature_measures(matrix)["coherence_q99"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1, 10, 30, 100, 1e6])
+def test_coherence_q99_counts_no_rounding_at_any_scale(scale):
+    factor, mixing = RNG.random((512, 5), np.float32), RNG.random((5, 64), np.float32)
+    found = analysis.feature_measures(factor @ mixing * np.float32(scale))
+    assert found["numerical_rank"] == 5
+    assert found["coherence_q99"] == pytest.approx(coherence_q99_by_hand(factor), rel=1e-4)
+
+
+def test_coherence_q99_hardly_moves_with_the_number_of_states_and_its_interval_covers():
+    rng = np.random.default_rng(1)
+    population = rng.standard_t(4, size=(65_536, 8)) * np.logspace(0, -3, 8)
+    truth = analysis.feature_measures(population)
+    draws = [analysis.feature_measures(part) for part in np.split(population, 32)]
+    assert {found["numerical_rank"] for found in [truth, *draws]} == {8}
+    assert truth["coherence"] > 3 * np.median([found["coherence"] for found in draws])
+    values, low, high = (
+        np.array([found[f"coherence_q99{end}"] for found in draws]) for end in ("", "_low", "_high")
+    )
+    assert values.mean() == pytest.approx(truth["coherence_q99"], rel=0.05)
+    assert np.mean((low <= truth["coherence_q99"]) & (truth["coherence_q99"] <= high)) >= 0.9
+    assert np.mean(high - low) < 6 * values.std()
+
+
+@pytest.mark.parametrize("n", [100, 368, 2048, 32_768])
+def test_the_interval_lies_between_the_binomials_order_statistics(n):
+    found = analysis.feature_measures(np.sqrt(np.arange(1.0, n + 1))[:, None])
+    fewest, most = scipy.stats.binom.ppf([0.025, 0.975], n, 0.01)
+    mean = (n + 1) / 2
+    assert found["coherence_q99_low"] == pytest.approx((n - most) / mean)
+    assert found["coherence_q99_high"] == pytest.approx((n + 1 - fewest) / mean if fewest else n)
+
+
+@pytest.mark.parametrize(("share", "is_bound"), [(0.985, 0), (0.995, 1)])
+def test_a_leverage_above_099_makes_a_lower_bound(share, is_bound):
+    column = np.sqrt(np.r_[share, np.full(499, (1 - share) / 499)])[:, None]
+    found = analysis.feature_measures(column)
+    assert (found["one_state_dominates"], found["coherence_q99_is_bound"]) == (is_bound, 0)
+
+
+def test_coherence_q99_is_a_bound_if_a_hundredth_of_the_states_are_pinned():
+    assert analysis.feature_measures(np.eye(200)[:, :5])["coherence_q99_is_bound"] == 1
+
+
+def test_the_default_is_16_states_a_feature_within_limits():
+    sizes = [default_num_states(features) for features in (16, 256, 512, 2048, 5000)]
+    assert sizes == [2048, 4096, 8192, 32_768, 32_768]
 
 
 def test_dormant_ratio_takes_a_channel_as_one_unit():

@@ -125,8 +125,8 @@ def test_a_support_without_the_returns_and_too_few_states_are_named(capsys):
     assert train.main([*flags, "--game=Acrobot-v1"]) == 0
     error = capsys.readouterr().err
     assert error.count("Bind a negative RainbowAgent.vmin") == 1
-    assert "There are 8 states and 16 features" in error
-    assert "coherence in training on 8 states" in load_report(["run"]).curves
+    assert "coherence" not in metrics("run")[0]
+    assert "srank in training on 8 states" in load_report(["run"]).curves
     assert metrics("run")[0]["diagnostic_states"] == 8
 
 

@@ -1,0 +1,94 @@
+"""An analysis's cache. Each entry's file is named by a hash of all that the entry depends on."""
+
+import hashlib
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from replay.disk import storage
+from replay.disk.storage import Tree
+from replay.errors import DamagedFileError
+from runner.analysis import measures
+from runner.output import console
+
+# The kinds of entry that a checkpoint has. Change the first when a measure is added or redefined.
+MEASURES = "measures with coherence_q99"
+MATRIX = "matrix"
+EARLIER_MEASURES = "measures"  # Imported from a release without coherence_q99.
+
+
+def plasticity_kind(method: Tree | None) -> list[Any]:
+    return ["plasticity", method]
+
+
+def key_of(*inputs: Any) -> str:
+    """The hash of any JSON values."""
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str | None:
+    """The hash of a file's contents, or None if there is no such file."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except FileNotFoundError:
+        return None
+    except OSError:  # Whoever reads the file names the fault.
+        return "unreadable"
+
+
+class Cache:
+    """Results by kind and by the digest of a checkpoint's weights.
+
+    `inputs` are what all entries depend on: the states, the residual's gamma and the network.
+    """
+
+    def __init__(self, folder: Path, inputs: Tree) -> None:
+        self._folder, self._inputs = folder, inputs
+
+    def has(self, kind: Any, weights: str) -> bool:
+        return self._path(kind, weights).exists()
+
+    def get(self, kind: Any, weights: str) -> Tree | None:
+        """The entry, or None. A damaged entry is deleted, so that it is computed again."""
+        if not (path := self._path(kind, weights)).exists():
+            return None
+        try:
+            return storage.load_tree(path)
+        except DamagedFileError as error:
+            console.warn(f"{error.message} It is dropped from the cache.")
+            storage.remove(path)
+            return None
+
+    def put(self, kind: Any, weights: str, entry: Tree) -> None:
+        storage.save_tree(self._path(kind, weights), entry)
+
+    def _path(self, kind: Any, weights: str) -> Path:
+        return self._folder / f"{key_of(kind, weights, self._inputs)}.safetensors"
+
+    def import_numbered(self, folder: Path) -> dict[int, str]:
+        """Copies in a cache of the same inputs whose files are named by iteration (up to 0.4.3).
+
+        Returns the digest of each iteration's weights.
+        """
+        digests = {}
+        for count, path in storage.numbered_files(folder, "after.{}.safetensors").items():
+            try:
+                entry = storage.load_tree(path)
+            except DamagedFileError as error:
+                console.warn(f"{error.message} It is not used.")
+                continue
+            weights = digests[count - 1] = entry.pop("fingerprint")
+            if (matrix := entry.pop("matrix", None)) is not None:
+                self.put(MATRIX, weights, {"matrix": matrix})
+            if fit := entry.pop("plasticity", None):
+                self.put(plasticity_kind(fit["method"]), weights, fit["measures"])
+            entry["measures"] |= entry.pop("traps")
+            if (norms := entry["norms"]) is not None:
+                found = entry["measures"]
+                found["one_state_dominates"] = int(norms.max() > measures.PINNED_LEVERAGE)
+                if found.get("collapsed") or len(entry["singular_values"]) == len(norms):
+                    found |= dict.fromkeys(measures.LEVERAGE_MEASURES, math.nan)
+            self.put(EARLIER_MEASURES, weights, entry)
+        return digests
