@@ -134,6 +134,9 @@ class _Progress:
         self._recent.extend(returns[ended])
         self._since_taken.extend(returns[ended])
 
+    def record_infos(self, infos: object) -> None:
+        """Batch training logs no infos."""
+
     def take_returns(self) -> list[float]:
         """Of the episodes that have ended since the last call."""
         returns, self._since_taken = self._since_taken, []

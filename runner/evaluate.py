@@ -13,15 +13,16 @@ from absl import flags
 
 from agents import Agent, seeds
 from replay.disk import folders
+from replay.disk.storage import Tree
 from replay.errors import SettingError
 from runner import cli, run_experiment  # noqa: F401, as it defines `Runner` for gin.
 from runner.config import agent_factory, flag_bindings
 from runner.envs.factory import EnvFactory
-from runner.envs.resumable import History, ResumableEnv
+from runner.envs.host.resumable import ActionLog, ResumableEnv
 from runner.evaluation import evaluation_rule, summarise
 from runner.loading import saved_agent
 from runner.output import console, video
-from runner.runs import divergence
+from runner.runs import divergence, history
 from runner.runs.run_directory import RunDirectory
 from runner.runs.writing import explaining_write_errors
 from runner.training import recording
@@ -61,8 +62,12 @@ def _evaluate(options: flags.FlagValues) -> None:
     # A video or a record may be asked for inside the run.
     with folders.holding(run.root), saved_agent.configured_as(run, trust_code=options.trust_code):
         agent = saved_agent.build_agent(run, options.seed)
-        agent.learner.load_weights(weights["params"], weights.get("acting"))
         envs = saved_agent.environments(run, weights["iteration"], cli.unquote(options.game or ""))
+        if options.iteration == "best":
+            weights = _best_on(envs.task, run) or weights
+        agent.learner.load_weights(weights["params"], weights.get("acting"))
+        envs = envs.frozen_for(weights)
+        cap = envs.episode_cap(flag_bindings.runner_setting("max_steps_per_episode"))
         agent_factory.require_same_spaces(agent, envs)
         if options.video:
             video.require_recordable(cli.path(options.video), envs)
@@ -71,13 +76,13 @@ def _evaluate(options: flags.FlagValues) -> None:
         if record and record.suffix != ".npz":
             raise SettingError(f"--record is {record}, and must name an .npz file.")
         recorder = recording.Recorder(agent)
-        first = _play(recorder if record else agent, envs, rule, options)
+        first = _play(recorder if record else agent, envs, cap, rule, options)
         episodes = rule.episodes()
         is_partial = not rule.leading
         if is_partial:
             console.warn(f"No episode ended in {options.steps:,} steps. This is the return so far.")
-        cap = flag_bindings.runner_setting("max_steps_per_episode")
-        if truncated := episodes.lengths.count(cap):
+        truncated = episodes.lengths.count(cap)
+        if truncated and cap != envs.time_limit:
             console.warn(
                 f"{truncated} of {len(episodes.lengths)} episodes were cut off at {cap:,} steps, "
                 "the run's Runner.max_steps_per_episode."
@@ -92,6 +97,7 @@ def _evaluate(options: flags.FlagValues) -> None:
             "truncated": truncated,
             "diverged": divergence.describe(run) is not None,
             **episodes._asdict(),
+            "info": rule.info_means(),
         }
         text = _TEXT.format(count=len(episodes.returns), **result)
         if record:
@@ -118,8 +124,16 @@ _TEXT = (
 )
 
 
-def _play(agent: Agent, envs: EnvFactory, rule: Rule, options: flags.FlagValues) -> History | None:
-    """Plays until the rule is met. For a video, returns a history from the first episode on."""
+def _best_on(task: str, run: RunDirectory) -> Tree | None:
+    """The best weights on that task, if the run has several tasks and has scored on this one."""
+    name = history.best_weights_name(task)
+    return saved_agent.read_weights(run, name) if run.weights(name).exists() else None
+
+
+def _play(
+    agent: Agent, envs: EnvFactory, cap: int, rule: Rule, options: flags.FlagValues
+) -> ActionLog | None:
+    """Plays until the rule is met. For a video, returns the first environment's actions."""
     unit = "steps" if options.steps else "episodes"
 
     def status() -> tuple[float, str]:
@@ -127,9 +141,9 @@ def _play(agent: Agent, envs: EnvFactory, rule: Rule, options: flags.FlagValues)
 
     with contextlib.closing(envs.vector(options.num_envs)) as env, console.progress(status) as tick:
         env.seed(seeds.derive(options.seed, seeds.Stream.EVALUATION_ENVS))
-        loop = Loop(env, agent, flag_bindings.runner_setting("max_steps_per_episode"))
+        loop = Loop(env, agent, cap)
         loop.observations = env.reset()
-        first = env.histories[0] if isinstance(env, ResumableEnv) else None
+        first = env.logs[0] if isinstance(env, ResumableEnv) else None
         for _ in loop.run(rule):
             tick()
     return first

@@ -62,11 +62,6 @@ def wrapped_environment():
 
 
 @gin.configurable
-def normalised_cartpole():
-    return gymnasium.wrappers.NormalizeReward(gymnasium.make("CartPole-v1"))
-
-
-@gin.configurable
 def scaled(x, scale=1.0):
     return x * scale
 
@@ -124,7 +119,8 @@ class Corridor:
         final = jnp.array([place, time], float)
         goes_on = ~(ended | is_cut)
         state = state | {"place": place * goes_on, "time": time * goes_on}
-        return final * goes_on, state, 0.1 * action, ended, is_cut, {"final_observation": final}
+        info = {"final_observation": final, "time": time}
+        return final * goes_on, state, 0.1 * action, ended, is_cut, info
 
 
 @gin.configurable

@@ -18,7 +18,8 @@ class Outcome(NamedTuple):
     terminals: Any  # bool [N]
     game_over: Any  # bool [N]
     truncations: Any = False  # bool [N]: the environment has cut an episode itself.
-    info: Any = {}  # noqa: RUF012. The environment's own scalars by name, each float32 [N].
+    # The environment's own scalars by name, each float32 [N].
+    info: Any = {}  # noqa: RUF012
 
 
 class CompiledStep(Protocol):

@@ -16,7 +16,7 @@ from runner.envs import compiled_atari
 from runner.envs.compiled_atari import AtariState, AtariStep
 from runner.envs.game_names import ROM_IDS
 from runner.envs.variants import SerialEmulators
-from runner.envs.vector import Step
+from runner.envs.vector import StepResult
 
 FRAME_SIZE = 84
 
@@ -62,7 +62,7 @@ class Emulators:
         self._terminal_on_life_loss = protocol.terminal_on_life_loss
         self._lives = np.zeros(num_envs, np.int32)
 
-    def step(self, actions: Any) -> Step:
+    def step(self, actions: Any) -> StepResult:
         frames, rewards, game_over, _, info = self._ale.step(np.asarray(actions, np.int32))
         # Its own `episodic_life` would restart the game, and its score.
         lost_life = self._terminal_on_life_loss & (info["lives"] < self._lives) & ~game_over

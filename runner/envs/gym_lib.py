@@ -1,5 +1,6 @@
 """Gymnasium's environments, by id."""
 
+import copy
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ import gymnasium
 from agents.config.settings import configurable
 from replay.errors import SettingError, suggestion
 from runner.envs import tasks
+from runner.envs.host import wrappers
 
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]
 
@@ -18,6 +20,19 @@ INPUT_BOUNDS: dict[str, Bounds] = {
     "Acrobot": ((-1.0, -1.0, -1.0, -1.0, -5.0, -5.0), (1.0, 1.0, 1.0, 1.0, 5.0, 5.0)),
     "MountainCar": ((-1.2, -0.07), (0.6, 0.07)),
 }
+# The least and the most that one step pays. LunarLander's are those of a crash and a landing.
+REWARD_RANGES = {
+    "Acrobot": (-1.0, 0.0),
+    "Blackjack": (-1.0, 1.5),
+    "CartPole": (0.0, 1.0),
+    "CliffWalking": (-100.0, 0.0),
+    "FrozenLake": (0.0, 1.0),
+    "FrozenLake8x8": (0.0, 1.0),
+    "LunarLander": (-100.0, 100.0),
+    "MountainCar": (-1.0, 0.0),
+    "Taxi": (-10.0, 20.0),
+}
+_DOPAMINE_CARTPOLE_STEPS = 200
 
 
 @configurable()
@@ -26,7 +41,7 @@ def create_gym_environment(
 ) -> gymnasium.Env[Any, Any]:
     """A Gymnasium environment, by an id such as CartPole-v1, or by its name and `version`.
 
-    Without the id's own `time_limit`, only `Runner.max_steps_per_episode` cuts an episode.
+    Without the id's own `time_limit`, `Runner.max_steps_per_episode` or 27,000 cuts an episode.
     """
     if task := tasks.current():
         environment_name, version = task.game, None
@@ -45,10 +60,35 @@ def create_gym_environment(
         raise SettingError(f"Gymnasium cannot make {env_id!r}: {error}") from None
 
 
+def known_reward_range(env: gymnasium.Env[Any, Any]) -> tuple[float, float] | None:
+    """The range of one step's reward, for one of Gymnasium's own tasks with its usual rewards."""
+    spec = env.unwrapped.spec
+    if not spec or not type(env.unwrapped).__module__.startswith("gymnasium.envs."):
+        return None
+    has_other_rewards = any("reward" in argument for argument in spec.kwargs)
+    if has_other_rewards or not wrappers.keep_rewards(env):
+        return None
+    return REWARD_RANGES.get(spec.name)
+
+
 @configurable()
 def classic_control_bounds() -> Bounds | None:
     """The configured environment's (lows, highs) for `MLPNetwork.input_bounds`, or None."""
-    if gin.get_bindings("Runner").get("create_environment_fn") is not create_gym_environment:
-        return None
-    name = gin.get_bindings(create_gym_environment).get("environment_name")
-    return INPUT_BOUNDS.get(str(name).split("-")[0])
+    return INPUT_BOUNDS.get(_configured_name())
+
+
+@configurable()
+def classic_control_cap() -> int | None:
+    """For `Runner.max_steps_per_episode`: Dopamine's 200 on CartPole, and None on all else."""
+    return _DOPAMINE_CARTPOLE_STEPS if _configured_name() == "CartPole" else None
+
+
+def _configured_name() -> str:
+    """The Gymnasium id, less its version, that the run plays. "" if it plays others or several."""
+    bound = gin.get_bindings("Runner", resolve_references=False)  # Or they would call this again.
+    create, games = copy.deepcopy((bound.get("create_environment_fn"), bound.get("tasks")))
+    if create is not create_gym_environment:
+        return ""
+    games = games or [gin.get_bindings(create_gym_environment).get("environment_name")]
+    name, *others = {str(game).split("-")[0] for game in games}
+    return "" if others else name

@@ -1,54 +1,150 @@
 """Environments with gymnax's interface. gymnax itself is needed only for its own."""
 
+import copy
 import importlib
-import warnings
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from agents.config.settings import configurable
 from replay.errors import SettingError, UserError
-from runner.envs import tasks
+from runner.envs import gym_lib, tasks
+from runner.envs.host import observations
 from runner.envs.jax_envs import JaxEnv, Transition
+from runner.envs.vector import named_scalars
+
+_LIMIT_NAMES = ("max_steps_in_episode", "max_timesteps")  # gymnax's, and Craftax's.
+_BOOKKEEPING = ("discount", "final_observation", "terminated", "truncated")  # In gymnax's info.
 
 
 class GymnaxEnv(JaxEnv):
-    """It calls `step` and not `step_env`, which would pass by any wrappers."""
+    """A `JaxEnv` for an environment with gymnax's interface, with one flag for the end or two.
+
+    It calls `step` and not `step_env`, which would pass by any wrappers.
+    """
 
     def __init__(self, env: Any, params: Any = None) -> None:
         self._env, self._params = env, env.default_params if params is None else params
         self.name = str(getattr(env, "name", type(env).__name__))
-        if not hasattr(actions := env.action_space(self._params), "n"):
-            raise SettingError(f"The agents need discrete actions, and {self.name} has none.")
-        self.action_space = spaces.Discrete(int(actions.n))
-        key = jax.random.PRNGKey(0)
-        first, state = jax.eval_shape(self.reset, key)
-        if not isinstance(first, jax.ShapeDtypeStruct):
-            raise SettingError(f"{self.name}'s observation must be one array. Join its parts.")
-        self.observation_space = _box(env.observation_space(self._params), first)
-        if len(jax.eval_shape(lambda s: env.step(key, s, jnp.int32(0), self._params), state)) == 5:
-            warnings.warn(
-                f"{self.name}'s step gives one flag for the end of an episode, so its time limit "
-                "counts as terminal. From gymnax 1.1 on, a step tells the two apart.",
-                stacklevel=2,
-            )
+        actions = _as_gymnasium(env.action_space(self._params))
+        if not isinstance(actions, spaces.Discrete):
+            raise SettingError(f"The agents need discrete actions, and {self.name} has {actions}.")
+        self.action_space, self._first_action = spaces.Discrete(actions.n), int(actions.start)
+        self._longer_params = None
+        for name in _LIMIT_NAMES:
+            # gymnax's base class has a limit of 1, which an environment that has none inherits.
+            if (limit := int(_parameter(self._params, name) or 0)) > 1:
+                self.time_limit = limit
+                self._longer_params = _with_parameter(self._params, name, limit + 1)
+        # Nothing tells whether another `step` restarts an episode, so each is restarted here.
+        step_module = getattr(getattr(type(env), "step", None), "__module__", None)
+        self._restarts_itself = step_module == "gymnax.environments.environment"
+        if type(env).__module__.startswith("gymnax.environments."):
+            self.reward_range = gym_lib.REWARD_RANGES.get(self.name.split("-")[0])
+
+        first, self._state_types = self._widest_types()
+        self._stated = self._stated_space(env.observation_space(self._params), first)
+        self.observation_space = self._array_space(first)
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, Any]:
         observation, state = self._env.reset(key, self._params)
-        return observation, state
+        return self._array(observation), _cast(state, self._state_types)
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> Transition:
-        observation, state, reward, terminated, *cut, info = self._env.step(
+        action = action + self._first_action
+        observation, following, reward, *flags, info = self._env.step(
             key, state, action, self._params
         )
-        if not cut:
-            return Transition(observation, state, reward, terminated, jnp.bool_(False), observation)
-        if "final_observation" not in info:
-            raise SettingError(f"{self.name}'s step must give final_observation in its info.")
-        return Transition(observation, state, reward, terminated, cut[0], info["final_observation"])
+        terminated, *cut = (jnp.asarray(flag, bool).reshape(()) for flag in flags)
+        if cut:
+            if "final_observation" not in info:
+                raise SettingError(f"{self.name}'s step must give final_observation in its info.")
+            truncated, final = cut[0], info["final_observation"]
+        elif self._longer_params is None:
+            truncated, final = jnp.bool_(False), observation
+        else:
+            # One flag stands for both ends, and the last observation is lost in the restart. The
+            # same step under a longer limit shows whether the episode would go on, and from where.
+            final, _, _, ends_anyway, _ = self._env.step(key, state, action, self._longer_params)
+            truncated = terminated & ~jnp.asarray(ends_anyway, bool).reshape(())
+            terminated &= ~truncated
+
+        result = self._array(observation), _cast(following, self._state_types)
+        if not self._restarts_itself:
+            fresh = self.reset(jax.random.fold_in(key, 1))
+            result = jax.tree.map(
+                lambda new, old: jax.lax.select(terminated | truncated, new, old), fresh, result
+            )
+        own = {name: value for name, value in info.items() if name not in _BOOKKEEPING}
+        return Transition(
+            *result, reward, terminated, truncated, self._array(final), dict(named_scalars(own))
+        )
+
+    def _widest_types(self) -> tuple[Any, Any]:
+        """The shapes and types of an observation and a state.
+
+        `reset` often has an integer 0 where `step` goes on to have fractions.
+        """
+
+        def widened(key: jax.Array, before: Any) -> Any:
+            after = self._env.step(key, before[1], jnp.int32(self._first_action), self._params)
+            return jax.tree.map(
+                lambda old, new: _as_type(old, jnp.result_type(old, new)), before, tuple(after[:2])
+            )
+
+        key = jax.random.PRNGKey(0)
+        types, before = jax.eval_shape(lambda: tuple(self._env.reset(key, self._params))), None
+        while _dtypes(types) != before:
+            types, before = jax.eval_shape(widened, key, types), _dtypes(types)
+        return types
+
+    def _stated_space(self, stated: Any, first: Any) -> Space[Any]:
+        """The observation space as one of Gymnasium's. It refuses one of another shape."""
+        space = _as_gymnasium(stated, first)
+        for path, part in observations.parts(space):
+            try:
+                shape = observations.part_at(first, path).shape
+            except (LookupError, TypeError, AttributeError):
+                shape = None
+            if shape is None or _squeezed(shape) != _squeezed(part.shape or ()):
+                raise SettingError(
+                    f"{self.name}: an observation is {jax.tree.map(np.shape, first)} in shape, "
+                    f"which does not fit its observation_space, {space}. Correct the space."
+                )
+        return space
+
+    def _array_space(self, first: Any) -> spaces.Box:
+        """The stated space, flattened unless it is a Box, in a type that loses no value."""
+        box = observations.array_space(self._stated, self.name)
+        dtype = jax.dtypes.canonicalize_dtype(box.dtype)
+        for path, part in observations.parts(self._stated):
+            given = observations.part_at(first, path).dtype
+            if not isinstance(part, spaces.Box):
+                if jnp.issubdtype(given, jnp.floating) and not isinstance(part, spaces.MultiBinary):
+                    raise SettingError(
+                        f"{self.name}: its observation_space's {part} cannot hold {given} values."
+                    )
+            elif not np.can_cast(given, dtype):
+                dtype = jnp.promote_types(given, dtype)
+        return _box(box.low, box.high, box.shape or (1,), dtype)
+
+    def _array(self, observation: Any) -> jax.Array:
+        """Flattens an observation as `gymnasium.spaces.flatten` does."""
+        space, pieces = self.observation_space, []
+        for path, part in observations.parts(self._stated):
+            value = jnp.ravel(jnp.asarray(observations.part_at(observation, path)))
+            if isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
+                sizes = np.ravel(part.n if isinstance(part, spaces.Discrete) else part.nvec)
+                indices = value - np.ravel(part.start)
+                pieces += [indices[i] == jnp.arange(size) for i, size in enumerate(sizes)]
+            else:
+                pieces.append(value)
+        return jnp.concatenate([p.astype(space.dtype) for p in pieces]).reshape(space.shape)
 
 
 def adapted(made: Any) -> Any:
@@ -70,12 +166,65 @@ def create_gymnax_environment(environment_name: str | None = None) -> GymnaxEnv:
     return GymnaxEnv(*gymnax.make(name))
 
 
-def _box(stated: Any, observation: jax.ShapeDtypeStruct) -> spaces.Box:
-    """The shape and type are the observation's own, as gymnax's spaces often state others."""
-    is_number = observation.dtype.kind != "b"
-    limits = np.iinfo(observation.dtype) if observation.dtype.kind in "iu" else None
-    widest = (limits.min, limits.max) if limits else (-np.inf, np.inf) if is_number else (0, 1)
-    low = np.clip(np.min(getattr(stated, "low", widest[0])), *widest)
-    high = np.clip(np.max(getattr(stated, "high", widest[1])), *widest)
-    dtype: Any = observation.dtype
-    return spaces.Box(low.item(), high.item(), observation.shape or (1,), dtype)
+def _as_gymnasium(space: Any, value: Any = None) -> Any:
+    """One of gymnax's spaces as Gymnasium's. A Box takes the shape and type of `value`.
+
+    gymnax's own Boxes often state others than their observations have.
+    """
+    if isinstance(space, Space):
+        return space
+    if hasattr(space, "n") and math.prod(getattr(value, "shape", ())) == 1:
+        return spaces.Discrete(int(space.n))
+    if isinstance(value, Mapping):
+        inner = getattr(space, "spaces", {})
+        return spaces.Dict({key: _as_gymnasium(inner.get(key), v) for key, v in value.items()})
+    if isinstance(value, tuple | list):
+        inner = getattr(space, "spaces", [None] * len(value))
+        return spaces.Tuple(map(_as_gymnasium, inner, value))
+    if not isinstance(value, jax.ShapeDtypeStruct):
+        return space
+    low, high = getattr(space, "low", -np.inf), getattr(space, "high", np.inf)
+    if any(np.shape(bound) != value.shape for bound in (low, high)):
+        low, high = np.min(low), np.max(high)
+    return _box(low, high, value.shape, value.dtype)
+
+
+def _box(low: Any, high: Any, shape: tuple[int, ...], dtype: Any) -> spaces.Box:
+    """A Box with those bounds, as far as its type can hold them."""
+    kind = np.dtype(dtype).kind
+    limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if kind in "iu" else (-np.inf, np.inf)
+    low, high = (
+        np.broadcast_to(np.asarray(bound, float), shape).clip(*((0, 1) if kind == "b" else limits))
+        for bound in (low, high)
+    )
+    return spaces.Box(low.astype(dtype), high.astype(dtype), shape, dtype)
+
+
+def _parameter(params: Any, name: str) -> Any:
+    return params.get(name) if isinstance(params, Mapping) else getattr(params, name, None)
+
+
+def _with_parameter(params: Any, name: str, value: int) -> Any:
+    if isinstance(params, Mapping):
+        return {**params, name: value}
+    if isinstance(params, tuple):
+        return params._replace(**{name: value})  # type: ignore[attr-defined]
+    changed = copy.copy(params)
+    object.__setattr__(changed, name, value)  # It may be a frozen dataclass.
+    return changed
+
+
+def _cast(state: Any, types: Any) -> Any:
+    return jax.tree.map(lambda leaf, like: _as_type(leaf, like.dtype), state, types)
+
+
+def _as_type(leaf: Any, dtype: Any) -> jax.Array:
+    return leaf if jnp.issubdtype(dtype, jax.dtypes.prng_key) else jnp.asarray(leaf, dtype)
+
+
+def _dtypes(tree: Any) -> list[Any]:
+    return [leaf.dtype for leaf in jax.tree.leaves(tree)]
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

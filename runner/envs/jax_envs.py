@@ -12,11 +12,14 @@ import numpy as np
 
 from agents.acting.chunks import Chunk, Outcome
 from replay.disk.storage import Tree
-from runner.envs.vector import Step
+from runner.envs.vector import OWN_INFO, StepResult
 
 
 class Transition(NamedTuple):
-    """Where the episode has ended, `observation` and `state` are the next one's first."""
+    """One step of a `JaxEnv`. `info` has the environment's own scalars by name.
+
+    Where the episode has ended, `observation` and `state` are the next episode's first.
+    """
 
     observation: jax.Array
     state: Any
@@ -24,6 +27,7 @@ class Transition(NamedTuple):
     terminated: jax.Array
     truncated: jax.Array
     final_observation: jax.Array  # What the action led to, whether the episode ended or not.
+    info: Any = {}  # noqa: RUF012
 
 
 class JaxEnv(abc.ABC):
@@ -32,6 +36,8 @@ class JaxEnv(abc.ABC):
     name: str
     observation_space: gymnasium.spaces.Box
     action_space: gymnasium.spaces.Discrete[Any]
+    time_limit: int | None = None  # The steps after which it truncates an episode.
+    reward_range: tuple[float, float] | None = None  # Of one step, where it is known.
 
     def describe(self) -> dict[str, Any]:
         return {"game": self.name}
@@ -45,7 +51,7 @@ class JaxEnv(abc.ABC):
 
 
 class JaxState(NamedTuple):
-    """Each array has a row for each environment."""
+    """The state of N environments. Each array has a row for each."""
 
     keys: Any  # uint32 [N, 2]
     arrays: list[Any]  # The leaves of the environments' own state.
@@ -63,13 +69,13 @@ class JaxStep:
     def __call__(self, state: JaxState, actions: jax.Array) -> Outcome:
         keys, step_keys = _split(state.keys)
         step = jax.vmap(self._step)
-        observations, arrays, rewards, terminated, truncated, final = step(
+        observations, arrays, rewards, terminated, truncated, final, info = step(
             step_keys, state.arrays, actions
         )
         state = JaxState(keys, arrays, observations, terminated | truncated)
         is_cut = truncated & ~terminated
         frames = _where(is_cut, final, observations)
-        return Outcome(state, frames, rewards, terminated, terminated, is_cut)
+        return Outcome(state, frames, rewards, terminated, terminated, is_cut, info)
 
     def start(self, keys: jax.Array) -> JaxState:
         keys, reset_keys = _split(keys)
@@ -98,6 +104,7 @@ class JaxStep:
             jnp.asarray(step.terminated, bool).reshape(()),
             jnp.asarray(step.truncated, bool).reshape(()),
             self._frames(step.final_observation)[0],
+            {name: jnp.asarray(x, jnp.float32).reshape(()) for name, x in step.info.items()},
         )
 
     def _frames(self, observations: jax.Array) -> jax.Array:
@@ -125,7 +132,7 @@ class JaxEnvs:
 
     def seed(self, seed: np.random.SeedSequence) -> None:
         self._rng = np.random.default_rng(seed)
-        if self.has_started:  # Not from the generator, whose draws must not depend on this.
+        if self.has_started:  # The keys bypass the generator, so a later reset draws the same.
             keys = seed.generate_state(2 * self.num_envs).reshape(-1, 2)
             self._state = self._state._replace(keys=keys)
 
@@ -137,10 +144,13 @@ class JaxEnvs:
             self._state = jax.device_get(_restart(self._step, self._state, chosen))
         return self._state.observations
 
-    def step(self, actions: Any) -> Step:
+    def step(self, actions: Any) -> StepResult:
         outcome = jax.device_get(_take_step(self._step, self._state, np.asarray(actions, np.int32)))
         self._state = outcome.state
-        infos = [{"needs_reset": is_cut} for is_cut in outcome.truncations.tolist()]
+        infos = [
+            {"needs_reset": is_cut, OWN_INFO: {name: x[index] for name, x in outcome.info.items()}}
+            for index, is_cut in enumerate(outcome.truncations.tolist())
+        ]
         return outcome.frames, outcome.rewards.tolist(), outcome.terminals.tolist(), infos
 
     def compiled(self) -> tuple[JaxStep, JaxState]:
@@ -148,6 +158,12 @@ class JaxEnvs:
 
     def played(self, chunk: Chunk) -> None:
         self._state = chunk.env_state
+
+    def statistics(self) -> Tree:
+        return {}
+
+    def load_statistics(self, statistics: Tree) -> None:
+        """Environments in JAX have no normalising wrappers."""
 
     def close(self) -> None:
         self._state = None
@@ -164,8 +180,8 @@ class JaxEnvs:
         expected = jax.eval_shape(self._step.start, saved.keys)
         if jax.tree.map(np.shape, saved) != jax.tree.map(np.shape, expected):
             return None
-        self._state = saved
-        return saved.observations
+        self._state = jax.tree.map(lambda x, like: x.astype(like.dtype), saved, expected)
+        return self._state.observations
 
     def _new_keys(self) -> np.ndarray:
         return self._rng.integers(2**32, size=(self.num_envs, 2), dtype=np.uint32)

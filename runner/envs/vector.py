@@ -1,6 +1,6 @@
 """N environments stepped together."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import gymnasium
@@ -11,7 +11,13 @@ from replay.disk.storage import Tree
 from replay.errors import SettingError
 
 Info = Mapping[str, Any]
-Step = tuple[Sequence[Any], Sequence[float], Sequence[bool], Sequence[Info]]
+StepResult = tuple[Sequence[Any], Sequence[float], Sequence[bool], Sequence[Info]]
+
+# Keys that a run's environments add to a step's info.
+OWN_INFO = "levodopa/own_info"  # The info as the user's environment gave it.
+UNNORMALIZED_REWARD = "levodopa/unnormalized_reward"  # From before NormalizeReward.
+# No measures of an episode: two flags for the loop, and RecordEpisodeStatistics' wall-clock time.
+_UNLOGGED = ("needs_reset", "game_continues", "episode/t")
 
 
 class VectorEnv(Protocol):
@@ -23,7 +29,7 @@ class VectorEnv(Protocol):
 
     num_envs: int
 
-    def step(self, actions: Any) -> Step:
+    def step(self, actions: Any) -> StepResult:
         """Returns observations, rewards, dones and infos, one of each per environment."""
 
     def reset(
@@ -42,7 +48,7 @@ class CompilableEnv(Protocol):
         """Its step and its state now, or None if it cannot on this machine."""
 
     def take_over(self, state: Any) -> None:
-        """Goes on from the state that a program left."""
+        """Continues from the state that a compiled program left."""
 
 
 class RunEnv(VectorEnv, Protocol):
@@ -52,13 +58,19 @@ class RunEnv(VectorEnv, Protocol):
     def has_started(self) -> bool: ...
 
     def seed(self, seed: np.random.SeedSequence) -> None:
-        """Decides the games from the next full reset on. Any under way get another future."""
+        """Reseeds the environments, at the latest from each one's next episode."""
 
     def compiled(self) -> tuple[CompiledStep, Any] | None:
-        """As `CompilableEnv`'s."""
+        """The step to compile and its state now, or None if the host must take each step."""
 
     def played(self, chunk: Chunk) -> None:
-        """As `step`, for the steps that a compiled program took."""
+        """Takes over from the steps that a compiled program took."""
+
+    def statistics(self) -> Tree:
+        """The running moments of any normalising wrappers, pooled over the environments."""
+
+    def load_statistics(self, statistics: Tree) -> None:
+        """Gives every environment these moments. Call it before a reset of all of them."""
 
     def state(self) -> Tree: ...
 
@@ -73,6 +85,21 @@ def episode_ends(dones: Sequence[bool], infos: Sequence[Info]) -> tuple[np.ndarr
     return np.array(dones, bool) & ~continues, truncated
 
 
+def named_scalars(info: Info, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The single numbers and flags in an info, in NumPy or JAX. Nested names are joined by "/"."""
+    for key, value in info.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            yield from named_scalars(value, f"{name}/")
+        elif name not in _UNLOGGED and _is_scalar(value):
+            yield name, value
+
+
+def _is_scalar(value: Any) -> bool:
+    kind = getattr(getattr(value, "dtype", None), "kind", "O")
+    return isinstance(value, int | float) or (kind in "biuf" and value.size == 1)
+
+
 class SerialVectorEnv:
     """Steps Gymnasium environments, or ones whose step gives four values, one after another."""
 
@@ -83,7 +110,7 @@ class SerialVectorEnv:
         self.action_space = getattr(self.envs[0], "action_space", None)
         self._observations: list[Any] = [None] * self.num_envs
 
-    def step(self, actions: Any) -> Step:
+    def step(self, actions: Any) -> StepResult:
         results = [_step(env, action) for env, action in zip(self.envs, actions, strict=True)]
         observations, rewards, dones, infos = zip(*results, strict=True)
         self._observations = list(observations)

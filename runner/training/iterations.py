@@ -11,7 +11,7 @@ from agents.protocols import Intervention
 from replay.disk.storage import Tree
 from runner.config.plan import Plan
 from runner.envs import tasks
-from runner.envs.factory import EnvFactory
+from runner.envs.factory import STATISTICS, EnvFactory
 from runner.runs.history import History
 from runner.training.curriculum import Curriculum, Stage
 from runner.training.experience import Experience
@@ -41,7 +41,7 @@ class Iterations:
             replay_is_cleared=plan.switch_clears_replay,
         )
         self.training = parts.experience.phase(self._intervener.steps_until_due)
-        self._task = parts.curriculum.first.task  # That of the latest training steps.
+        self.task = parts.curriculum.first.task  # The task of the latest training steps.
         self.evaluation = self._evaluation_on(parts.curriculum.at(0).evaluation)
         others = parts.curriculum.also_evaluated
         self._others = {task: self._evaluation_on(envs) for task, envs in others.items()}
@@ -61,8 +61,8 @@ class Iterations:
 
     @property
     def game(self) -> str | None:
-        """That of the latest training steps."""
-        return tasks.game_of(self._task) or None
+        """The game of the latest training steps."""
+        return tasks.game_of(self.task) or None
 
     def close(self) -> None:
         for phase in (self.training, self.evaluation, *self._others.values()):
@@ -71,7 +71,7 @@ class Iterations:
     def switch_if_due(self, write_replay: Callable[[], None]) -> None:
         """Call before `play`. `write_replay` ends a segment, so that each holds one game."""
         stage, agent = self._parts.curriculum.at(len(self.history)), self._agent
-        if stage.training.task == self._task:
+        if stage.training.task == self.task:
             return
         agent.cut_episodes()
         write_replay()
@@ -82,7 +82,7 @@ class Iterations:
             agent.restart_exploration()
 
     def _move_to(self, stage: Stage) -> None:
-        self._task = stage.training.task
+        self.task = stage.training.task
         self.training.move_to(stage.training)
         self.evaluation.move_to(stage.evaluation)
 
@@ -96,11 +96,13 @@ class Iterations:
         training_seed = self._parts.experience.seed(plan.seed, iteration)
         evaluation_seed = seeds.derive(plan.seed, seeds.Stream.EVALUATION_ENVS, iteration)
         evaluation = plan.evaluation_budget * plan.evaluates(iteration)
-        others = [phase for task, phase in self._others.items() if task != self._task]
+        others = [phase for task, phase in self._others.items() if task != self.task]
         for phase, its_budget, seed in (
             (self.training, budget, training_seed),
             *((phase, evaluation, evaluation_seed) for phase in (self.evaluation, *others)),
         ):
+            if phase is not self.training:
+                phase.start_from(self.training.statistics())
             for _ in phase.play(its_budget, seed):
                 self._intervener.catch_up()
                 yield
@@ -110,7 +112,7 @@ class Iterations:
         agent, iteration = self._agent, len(self.history)
         row = {
             "iteration": iteration,
-            "task": self._task,
+            "task": self.task,
             "agent_steps": agent.training_steps,
             "frames": agent.training_steps * self._parts.curriculum.first.frames_per_step,
             "updates": agent.updates,
@@ -124,7 +126,7 @@ class Iterations:
         if self._plan.evaluation_budget and row["eval_steps_per_second"] is None:
             row["evaluation_skipped"] = True
         for task, phase in self._others.items():
-            scores = row if task == self._task else phase.take_metrics()
+            scores = row if task == self.task else phase.take_metrics()
             row[f"eval_average_return/{task}"] = scores["eval_average_return"]
         row |= self._intervener.metrics()
         row |= self._parts.measure(row)
@@ -137,14 +139,15 @@ class Iterations:
             "training": self.training.state(),
             "evaluation": self.evaluation.state(),
             "other_evaluations": {task: phase.state() for task, phase in self._others.items()},
-            "task": self._task,
+            "task": self.task,
+            STATISTICS: self.training.statistics(),
             "elapsed_seconds": time.monotonic() - self._origin,
             "interventions": self._intervener.state(),
             "first_step": self._first_step,
         }
 
     def branch(self, *, reseed: bool, new_interventions: bool) -> None:
-        """Makes a fork's own what `restore` took from its parent."""
+        """After a fork, reseeds the environments and clears the interventions' memory."""
         if reseed:
             stream = seeds.Stream.TRAINING_ENVS
             self.training.reseed(seeds.derive(self._plan.seed, stream, len(self.history)))
@@ -157,13 +160,14 @@ class Iterations:
         self._first_step = state.get("first_step", 0)
         stage = self._parts.curriculum.at(len(self.history))
         # A run from before there were tasks is on none of those that its fork is given.
-        task = state.get("task", "" if self._plan.tasks else self._task)
+        task = state.get("task", "" if self._plan.tasks else self.task)
         training = state["training"]
         if task != stage.training.task:  # A switch comes first, and leaves the saved games.
             training = training | {"games": None}
-        elif task != self._task:
+        elif task != self.task:
             self._move_to(stage)
-        self._task = task
+        self.task = task
+        self.training.start_from(state.get(STATISTICS, {}))
         self.training.restore(training)
         self.evaluation.restore(state["evaluation"])
         for other, saved in state.get("other_evaluations", {}).items():

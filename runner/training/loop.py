@@ -9,9 +9,10 @@ import numpy as np
 from agents import Agent
 from agents.backend.stopwatch import Stopwatch
 from replay.disk.storage import Tree
-from runner.envs.vector import episode_ends
+from runner.envs.vector import OWN_INFO, UNNORMALIZED_REWARD, Info, episode_ends, named_scalars
 from runner.output import console
 from runner.training.chunking import Chunking
+from runner.training.stop_rules import FinalInfos
 
 
 class StopRule(Protocol):
@@ -34,6 +35,9 @@ class StopRule(Protocol):
     ) -> None:
         """Takes each environment's episode so far, all [N], after so many agent `steps`."""
 
+    def record_infos(self, infos: FinalInfos) -> None:
+        """Takes the last infos of the episodes that the next `record` ends, if they have any."""
+
 
 class Loop:
     """Steps an agent through N environments. Episodes carry over from one `run` to the next."""
@@ -54,8 +58,6 @@ class Loop:
         self.observations: Sequence[Any] | None = None  # None until the first reset.
         self.returns = np.zeros(env.num_envs)
         self.lengths = np.zeros(env.num_envs, np.int64)
-        self.largest_reward = 0.0  # In size.
-        self.has_capped = False  # Whether `max_episode_len` has cut an episode that would go on.
 
     def run(self, rule: StopRule) -> Iterator[None]:
         """Yields after each step or chunk, when nothing is half done and all can be saved."""
@@ -103,19 +105,19 @@ class Loop:
         self.returns[ended], self.lengths[ended] = 0, 0
 
     def _step(self, rule: StopRule) -> np.ndarray:
-        """Returns bool [N]: the episodes that ended."""
+        """Takes one step on the host. Returns bool [N]: the episodes that ended."""
         assert self.observations is not None
         actions = self._agent.batch_act(self.observations)
         with self._stopwatch("emulator"):
             self.observations, rewards, dones, infos = self._env.step(actions)
-        self.returns += rewards
+        paid = zip(infos, rewards, strict=True)
+        self.returns += [info.get(UNNORMALIZED_REWARD, reward) for info, reward in paid]
         self.lengths += 1
-        self.largest_reward = max(self.largest_reward, *map(abs, rewards))
 
         game_over, truncated = episode_ends(dones, infos)
         resets = truncated | (self.lengths >= self._max_episode_len)
         ended = game_over | resets
-        self.has_capped |= bool((ended > (game_over | truncated)).any())
+        _record_infos(rule, {env: infos[env].get(OWN_INFO, {}) for env in np.flatnonzero(ended)})
         rule.record(self.returns, self.lengths, ended, len(ended))
         is_last = rule.evaluates and rule.finished
         self._agent.batch_observe(
@@ -124,13 +126,12 @@ class Loop:
         return ended
 
     def _play_chunk(self, chunking: Chunking, rule: StopRule) -> np.ndarray:
-        """As `_step`, for many."""
+        """Takes many steps in one dispatch. Returns bool [N]: the episodes that the last ended."""
         assert self.observations is not None
         cap, count = self._max_episode_len, len(self.lengths)
         limits = (rule.steps_left(count), cap - self.lengths, cap, rule.awaits_an_end)
         chunk = chunking.play(self.observations, *limits)
         self.observations, rewards = chunk.steps.frames[-1], chunk.steps.rewards
-        self.largest_reward = max(self.largest_reward, float(np.abs(rewards).max()))
 
         ends = chunk.game_over | chunk.steps.truncations
         stops = [*(np.flatnonzero(ends[:-1].any(axis=1)) + 1).tolist(), chunk.length]
@@ -139,10 +140,24 @@ class Loop:
             self.returns[:] = np.vstack([self.returns, rewards[start:stop]]).cumsum(axis=0)[-1]
             self.lengths += stop - start
             ended: np.ndarray = ends[stop - 1]
+            last = {name: values[stop - 1] for name, values in chunk.info.items()}
+            _record_infos(
+                rule, {env: {n: x[env] for n, x in last.items()} for env in np.flatnonzero(ended)}
+            )
             rule.record(self.returns, self.lengths, ended, (stop - start) * count)
             if stop < chunk.length:  # These games have restarted by themselves.
                 self.returns[ended], self.lengths[ended] = 0, 0
-        self.has_capped |= bool(((self.lengths >= cap) & ~chunk.game_over[-1]).any())
         if rule.evaluates and rule.finished:
             chunking.end_evaluation()
         return ended
+
+
+def _record_infos(rule: StopRule, infos: dict[int, Info]) -> None:
+    """Hands the rule the finite scalars in the last infos of some environments' episodes."""
+    scalars = {
+        int(env): {n: float(np.sum(x)) for n, x in named_scalars(info) if np.isfinite(x)}
+        for env, info in infos.items()
+        if info
+    }
+    if scalars:
+        rule.record_infos(scalars)

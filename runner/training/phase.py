@@ -17,7 +17,6 @@ from runner.envs.vector import RunEnv
 from runner.output import console
 from runner.training.chunking import Chunking
 from runner.training.loop import Loop
-from runner.training.notices import Notices
 from runner.training.stop_rules import Rule
 
 
@@ -26,6 +25,7 @@ class Phase(abc.ABC):
         self.name = name  # The prefix of its metrics.
         self.rule: Rule | None = None  # None until the phase's turn comes in an iteration.
         self.seconds = 0.0
+        self._statistics: Tree = {}
         self._rule_type = rule_type
         self._stopwatch = stopwatch
 
@@ -54,12 +54,21 @@ class Phase(abc.ABC):
 
     @abc.abstractmethod
     def reseed(self, seed: np.random.SeedSequence) -> None:
-        """Gives what is under way another future."""
+        """Reseeds the running environments."""
+
+    def statistics(self) -> Tree:
+        """The running moments of the environments' normalising wrappers."""
+        return self._statistics
+
+    def start_from(self, statistics: Tree) -> None:
+        """Sets the moments that new environments, and each evaluation, begin with."""
+        self._statistics = statistics
 
     def take_metrics(self) -> Tree:
-        """Ends the turn."""
+        """Ends the phase's turn in this iteration, and returns its part of the row."""
         rule, self.rule = self.rule, None
         returns, lengths = rule.episodes() if rule else ([], [])
+        infos = rule.info_means() if rule else {}
         return {
             f"{self.name}_average_return": float(np.mean(returns)) if returns else None,
             f"{self.name}_episode_returns": returns,
@@ -67,7 +76,7 @@ class Phase(abc.ABC):
             f"{self.name}_steps_per_second": rule.steps / self.seconds
             if rule and rule.steps
             else None,
-        }
+        } | {f"{self.name}_info/{name}": mean for name, mean in infos.items()}
 
     def state(self) -> Tree:
         rule = dataclasses.asdict(self.rule) if self.rule else None
@@ -80,7 +89,10 @@ class Phase(abc.ABC):
 
 
 class PlayedPhase(Phase):
-    """`until_needed` gives the agent steps after which the host must have a turn."""
+    """A phase in which the agent plays.
+
+    `until_needed` gives the agent steps after which the host must have a turn.
+    """
 
     def __init__(
         self,
@@ -95,26 +107,30 @@ class PlayedPhase(Phase):
         super().__init__(name, rule_type, Stopwatch() if rule_type.evaluates else agent.stopwatch)
         self._envs, self._num_envs, self._agent, self._plan = envs, num_envs, agent, plan
         self._until_needed = until_needed
-        self._notices = Notices(envs, agent, plan.max_steps_per_episode)
         self._opened: tuple[RunEnv, Loop] | None = None
 
     def _open(self) -> tuple[RunEnv, Loop]:
         """Environments are made on first use, since a run may never evaluate."""
         if self._opened is None:
-            env, plan = self._envs.vector(self._num_envs), self._plan
+            plan = self._plan
+            env = self._envs.vector(self._num_envs, frozen=self._rule_type.evaluates)
+            env.load_statistics(self._statistics)
+            cap = self._envs.episode_cap(plan.max_steps_per_episode)
             chunking = Chunking(self._agent, env, plan.chunk_steps, self._until_needed)
-            loop = Loop(env, self._agent, plan.max_steps_per_episode, self._stopwatch, chunking)
-            self._opened = env, loop
+            self._opened = env, Loop(env, self._agent, cap, self._stopwatch, chunking)
         return self._opened
 
     def close(self) -> None:
         if self._opened:
             self._opened[0].close()
 
+    def statistics(self) -> Tree:
+        return self._opened[0].statistics() if self._opened else self._statistics
+
     def move_to(self, envs: EnvFactory) -> None:
+        self._statistics = self.statistics()
         self.close()
         self._envs, self._opened = envs, None
-        self._notices = Notices(envs, self._agent, self._plan.max_steps_per_episode)
 
     def reseed(self, seed: np.random.SeedSequence) -> None:
         if self._opened:
@@ -125,17 +141,23 @@ class PlayedPhase(Phase):
         env, loop = self._open()
         if not env.has_started or (rule.evaluates and not rule.steps):
             env.seed(seed)
-        for _ in loop.run(rule):
-            self._notices.watch(loop)
-            yield
+            env.load_statistics(self._statistics)
+        yield from loop.run(rule)
 
     def state(self) -> Tree:
         return super().state() | {"games": self._opened[1].state() if self._opened else None}
 
     def restore(self, state: Tree) -> None:
         super().restore(state)
-        if state["games"] and not self._open()[1].restore(state["games"]):
-            console.warn(
-                f"The {self.name} environments did not repeat their saved games, so those episodes "
-                "start again. The run goes on, and will differ from an unbroken one."
-            )
+        if not state["games"] or self._open()[1].restore(state["games"]):
+            return
+        if self.rule and self.rule.evaluates:
+            # To drop only the episodes under way would favour short ones.
+            self.rule = None
+            self._agent.end_evaluation()
+        else:
+            self._agent.cut_episodes()
+        console.warn(
+            f"The {self.name} environments did not repeat their saved games, so new episodes "
+            "start. The run is sound, but will differ from an unbroken one."
+        )

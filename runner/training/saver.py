@@ -7,6 +7,8 @@ from replay.disk.archive import ReplayArchive
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, SettingError
 from runner.config.plan import Plan
+from runner.envs.factory import STATISTICS
+from runner.loading import saved_agent
 from runner.output import console
 from runner.runs import forks
 from runner.runs.checkpoints import Checkpoints, has_save
@@ -21,10 +23,14 @@ class Saver:
     ) -> None:
         self._plan, self._directory, self._agent = plan, directory, parts.agent
         self._iterations, self._history = iterations, iterations.history
+        self._normalises = bool(parts.curriculum.first.learned_statistics)
         self._dataset = parts.experience.checksums
         self._checkpoints = Checkpoints(directory)
         self._archive = ReplayArchive(
-            directory.replay, keep=plan.keep_replay, game=lambda: iterations.game
+            directory.replay,
+            keep=plan.keep_replay,
+            game=lambda: iterations.game,
+            task=lambda: iterations.task or None,
         )
         # Saves name their fork. One that names another is the parent's, from which this run starts.
         self._fork: Tree = directory.description().get("fork") or {}
@@ -38,6 +44,7 @@ class Saver:
             forks.start(self._directory, parent, self._fork["iteration"])
         state = self._load_newest()
         if state is None:
+            self._iterations.training.start_from(self._initial_statistics())
             self._save_weights("init")
             self.save()
             return
@@ -55,6 +62,13 @@ class Saver:
                 is_new = "Runner.interventions" in self._fork["changes"]
                 self._iterations.branch(reseed=self._is_reseeded(state), new_interventions=is_new)
         self._saved_at = time.monotonic()
+
+    def _initial_statistics(self) -> Tree:
+        """Weights from `--init_from` need the observations normalised as they were in that run."""
+        source = self._plan.init_from and RunDirectory.around(self._plan.init_from)
+        if not (self._normalises and source and source.run_json.exists()):
+            return {}
+        return saved_agent.read_weights(source, self._plan.init_iteration).get(STATISTICS) or {}
 
     def _is_parents(self, state: Tree) -> bool:
         return bool(self._fork) and state.get("fork") != self._fork_name
@@ -74,8 +88,7 @@ class Saver:
         iteration = len(self._history) - 1
         # Weights come first: if the save is never committed, the iteration writes them again.
         self._save_weights(iteration)
-        if self._history.best_iteration == iteration:
-            self._save_weights("best")
+        self._history.keep_best_weights(self._directory)
         state, period = self._state(), self._plan.keep_state_every
         if period and not (iteration + 1) % period:
             forks.keep(self._directory, iteration, state)
@@ -102,9 +115,10 @@ class Saver:
 
     def _save_weights(self, name: int | str) -> None:
         position = {"iteration": len(self._history) - 1, "agent_steps": self._agent.training_steps}
-        storage.save_tree(
-            self._directory.weights(name), self._agent.learner.playing_weights() | position
-        )
+        weights = self._agent.learner.playing_weights() | position
+        if statistics := self._iterations.training.statistics():
+            weights[STATISTICS] = statistics
+        storage.save_tree(self._directory.weights(name), weights)
 
     def _load_newest(self) -> Tree | None:
         def adopt(state: Tree, skip_damage: bool = False) -> None:

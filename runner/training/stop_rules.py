@@ -4,9 +4,13 @@ import abc
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterable, Mapping
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+
+# The scalars in the last info of each episode that has just ended, by the environment's index.
+FinalInfos = Mapping[int, dict[str, float]]
 
 
 class Episodes(NamedTuple):
@@ -45,7 +49,14 @@ class Rule(abc.ABC):
     ) -> None: ...
 
     @abc.abstractmethod
+    def record_infos(self, infos: FinalInfos) -> None: ...
+
+    @abc.abstractmethod
     def episodes(self) -> Episodes: ...
+
+    @abc.abstractmethod
+    def info_means(self) -> dict[str, float]:
+        """Each scalar's mean over those of `episodes()` whose last info had it."""
 
 
 @dataclasses.dataclass
@@ -54,6 +65,7 @@ class TrainingSteps(Rule):
 
     evaluates = False
     in_mid_episode: bool = False
+    info_totals: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # Sum, count.
 
     @property
     def finished(self) -> bool:
@@ -77,6 +89,12 @@ class TrainingSteps(Rule):
     def episodes(self) -> Episodes:
         return Episodes(self.returns, self.lengths)
 
+    def record_infos(self, infos: FinalInfos) -> None:
+        _add_up(self.info_totals, infos.values())
+
+    def info_means(self) -> dict[str, float]:
+        return _means(self.info_totals)
+
 
 class ExactTrainingSteps(TrainingSteps):
     """Stops in mid-episode with one environment too."""
@@ -94,6 +112,7 @@ class _InStartOrder(Rule):
     playing: list[int] = dataclasses.field(default_factory=list)  # Each environment's episode.
     leading: int = 0  # Episodes 0 … leading-1 have all ended,
     leading_steps: int = 0  # and took this many steps.
+    infos: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)  # By episode.
 
     def record(
         self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray, steps: int
@@ -107,6 +126,16 @@ class _InStartOrder(Rule):
         first_unfinished = min(self.playing)
         self.leading_steps += sum(self.lengths[self.leading : first_unfinished])
         self.leading = first_unfinished
+
+    def record_infos(self, infos: FinalInfos) -> None:
+        for env, info in infos.items():
+            self.infos[str(self.playing[env] if self.playing else env)] = info
+
+    def info_means(self) -> dict[str, float]:
+        totals: dict[str, list[float]] = {}
+        counted = range(len(self.episodes().returns))
+        _add_up(totals, (self.infos.get(str(episode), {}) for episode in counted))
+        return _means(totals)
 
     def _start(self) -> int:
         self.returns.append(0.0)
@@ -163,3 +192,14 @@ class EpisodesPastSteps(_InStartOrder):
 
     def episodes(self) -> Episodes:
         return self._first(min(self._count_ending_by(self.budget - 1) + 1, self.leading))
+
+
+def _add_up(totals: dict[str, list[float]], infos: Iterable[dict[str, float]]) -> None:
+    for info in infos:
+        for name, value in info.items():
+            total, count = totals.get(name, (0.0, 0))
+            totals[name] = [total + value, count + 1]
+
+
+def _means(totals: dict[str, list[float]]) -> dict[str, float]:
+    return {name: total / count for name, (total, count) in sorted(totals.items())}

@@ -16,7 +16,7 @@ from runner.training.signals import StopSignals
 class Trainer:
     def __init__(self, plan: Plan, directory: RunDirectory, parts: Parts) -> None:
         self._plan, self._directory, self._agent = plan, directory, parts.agent
-        self.history = History()
+        self.history = History(parts.curriculum.task_names)
         self._iterations = Iterations(plan, parts, self.history)
         self._saver = Saver(plan, directory, parts, self._iterations)
 

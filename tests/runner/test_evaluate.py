@@ -108,7 +108,7 @@ def test_the_film_shows_the_game_that_was_played():
     env, actions = factory.vector(1), np.random.default_rng(0).integers(4, size=120)
     env.reset()
     played = [env.step([action])[0][0][..., 0] for action in actions][-1]
-    *_, screen = factory.screens(env.histories[0].seed, actions)
+    *_, screen = factory.screens(env.logs[0].seed, actions)
     assert screen.shape == (210, 160, 3)
     # The paddle is the only thing inside the walls on these rows.
     paddle = np.flatnonzero(screen[190, 10:150, 0]).mean() + 10

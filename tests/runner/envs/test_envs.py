@@ -13,7 +13,7 @@ from runner.envs import SerialVectorEnv, stacked_atari_environment
 from runner.envs.atari_lib import create_atari_environment
 from runner.envs.factory import EnvFactory
 from runner.envs.game_names import game_named
-from runner.envs.resumable import ResumableEnv
+from runner.envs.host.resumable import ResumableEnv
 from runner.envs.vector import episode_ends
 from tests.helpers import training_flags
 
@@ -124,10 +124,10 @@ def test_restored_emulators_go_on_as_the_saved_ones(game):
     saved, restored = (ResumableEnv(factory.vector(3)._env, reseed_after=120) for _ in range(2))
     saved.seed(np.random.SeedSequence(1))
     saved.reset()
-    first_seeds = [history.seed for history in saved.histories]
+    first_seeds = [history.seed for history in saved.logs]
     random_play(saved, np.random.default_rng(0), 250)
-    assert len({len(history.actions) for history in saved.histories}) == 3
-    assert any(history.restarts for history in saved.histories)
+    assert len({len(history.actions) for history in saved.logs}) == 3
+    assert any(history.restarts for history in saved.logs)
     assert all(abs(a - b) > 100 for a, b in itertools.combinations(first_seeds, 2))
 
     assert restored.restore(saved.state(), lambda _: None) is not None

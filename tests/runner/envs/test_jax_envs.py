@@ -1,11 +1,17 @@
 """Environments that step inside the compiled program."""
 
+import types
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium import spaces
 
+from replay.errors import SettingError
 from replay.fixed_replay_buffer import FixedReplayBuffer
 from runner import train
+from runner.envs.factory import EnvFactory
 from runner.envs.gymnax_lib import GymnaxEnv
 from runner.envs.jax_envs import JaxEnvs
 from runner.envs.minatar_lib import GAMES, MinAtar
@@ -42,18 +48,87 @@ def test_chunks_equal_single_steps_across_restarts_truncations_and_a_resume(
     assert {episode.terminal for episode in episodes} == {True, False}
     logged = [score for row in rows for score in row["train_episode_returns"]]
     assert sorted(logged) == pytest.approx(sorted(0.1 * e.actions.sum() for e in episodes))
+    lengths = [row[f"{phase}_episode_lengths"] for row in rows for phase in ("train", "eval")]
+    times = [row[f"{phase}_info/time"] for row in rows for phase in ("train", "eval")]
+    assert times == pytest.approx(list(map(np.mean, lengths)))
 
 
-def test_a_step_with_one_flag_is_taken_and_its_meaning_is_said():
-    class Older(Corridor):
-        def step(self, *arguments):
-            observation, state, reward, ended, is_cut, _ = super().step(*arguments)
-            return observation, state, reward, ended | is_cut, {}
+class Counter:
+    """It has one flag for the end. Step `goal` is terminal, and the time limit is 3."""
 
-    with pytest.warns(UserWarning, match="its time limit counts as terminal"):
-        env = JaxEnvs(GymnaxEnv(Older()), 1)
+    default_params = types.MappingProxyType({"max_steps_in_episode": 3})
+
+    def __init__(self, goal, restarts):
+        self.goal, self.restarts = goal, restarts
+
+    def action_space(self, params):
+        return spaces.Discrete(2, start=5)
+
+    def observation_space(self, params):
+        return spaces.Box(0, 9, (1,), np.int32)
+
+    def reset(self, key, params):
+        return jnp.zeros(1, int), 0
+
+    def step(self, key, count, action, params):
+        count += 0.5
+        done = (2 * count >= self.goal) | (2 * count >= params["max_steps_in_episode"])
+        count *= ~(done & self.restarts)
+        return count[None], count, action, done, {}
+
+
+@pytest.mark.parametrize("restarts", [True, False])
+@pytest.mark.parametrize("goal", [3, 9])
+def test_one_flag_is_told_apart_and_every_episode_restarts(goal, restarts):
+    envs = EnvFactory(lambda: Counter(goal, restarts))
+    assert envs.episode_cap(None) == 3
+    env = envs.vector(1)
     env.reset()
-    assert [env.step([0])[2] for _ in range(6)] == [[False]] * 5 + [[True]]
+    for _ in range(2):
+        frames, rewards, terminals, infos = zip(*(env.step([1]) for _ in range(3)), strict=True)
+        assert np.ravel(frames).tolist() == [0.5, 1, 1.5 if goal == 9 else 0]
+        assert np.ravel(rewards).tolist() == [6] * 3
+        assert np.ravel(terminals).tolist() == [False, False, goal == 3]
+        assert [info["needs_reset"] for (info,) in infos] == [False, False, goal == 9]
+        assert env.reset([False]).tolist() == [[0]]
+
+
+class Stating(Corridor):
+    def __init__(self, space, value, actions=None):
+        self.observation_space = lambda _: space
+        self.action_space = lambda _: actions or spaces.Discrete(2)
+        self.reset = lambda *_: (jax.tree.map(jnp.asarray, value), 0)
+        self.step = lambda *_: (*self.reset(), 0, False, {})
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Discrete(4, start=2),
+        spaces.MultiDiscrete([2, 3], start=[1, -1]),
+        spaces.MultiBinary(3),
+        spaces.Box(np.float32([0, -5]), np.float32([1, 5])),
+        spaces.Dict(b=spaces.Tuple([spaces.Discrete(2)] * 2), a=spaces.Box(0, 1, (2, 2))),
+    ],
+)
+def test_a_gymnasium_space_means_in_jax_what_it_means_on_the_host(space):
+    space.seed(0)
+    env = GymnaxEnv(Stating(space, value := space.sample()))
+    np.testing.assert_array_equal(env.reset(None)[0], spaces.flatten(space, value))
+    np.testing.assert_array_equal(env.observation_space.high, spaces.flatten_space(space).high)
+
+
+@pytest.mark.parametrize(
+    ("stated", "message"),
+    [
+        ((spaces.Box(0, 1, (2, 3)), np.zeros((3, 2))), "does not fit its observation_space"),
+        ((spaces.Discrete(2), 0.5), "cannot hold float32"),
+        ((spaces.Discrete(2), 0, spaces.MultiBinary(2)), "need discrete actions"),
+    ],
+)
+def test_a_jax_environment_that_its_spaces_misstate_is_refused(stated, message):
+    with pytest.raises(SettingError, match=message):
+        GymnaxEnv(Stating(*stated))
 
 
 @pytest.mark.slow

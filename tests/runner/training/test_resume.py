@@ -255,13 +255,6 @@ def test_other_peoples_files_are_not_written_over(capsys):
     assert "Cannot write to a_file" in errors
 
 
-def test_state_that_a_seed_does_not_erase_is_noticed(capsys):
-    bindings = ["import tests.parts", "Runner.create_environment_fn = @normalised_cartpole"]
-    for iterations in (6, 7):
-        train_cartpole("run", *bindings, f"Runner.num_iterations = {iterations}")
-    assert "did not repeat their saved games" in capsys.readouterr().err
-
-
 def test_a_run_can_be_told_to_go_on_without_a_damaged_old_segment(two_iterations, capsys):
     flip_a_bit(two_iterations / "replay/segment.0.safetensors")
     assert train.main(cartpole_flags("run")) == 1

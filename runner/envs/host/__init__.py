@@ -1,0 +1,1 @@
+"""Environments that Python steps on the host: Gymnasium's, and Atari's emulators."""
