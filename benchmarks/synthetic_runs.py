@@ -16,13 +16,14 @@ def write_run(
     *,
     evaluations: Sequence[float] = (),
     sticky: bool = True,
-    episodes: int = 1,
+    episodes: int = 10,
 ) -> None:
     folder.mkdir(parents=True)
     bound = {"create_agent.agent_name": "'dqn'", "Runner.num_iterations": str(len(returns))}
     bound |= {"Runner.seed": str(seed), "create_atari_environment.game_name": repr(game)}
     protocol = {"game": game, "sticky_actions": sticky, "terminal_on_life_loss": False}
     protocol |= {"frame_skip": 4, "max_start_noops": 0, "max_steps_per_episode": 27_000}
+    protocol |= {"full_action_space": False}
     description = {"format_version": 1, "seed": seed, "protocol": protocol}
     description["spaces"] = {
         "num_actions": 6,

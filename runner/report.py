@@ -15,18 +15,20 @@ from replay.errors import SettingError
 from runner import cli
 from runner.analysis import jobs, plasticity
 from runner.output import console
-from runner.reporting import load_report, page
-from runner.reporting.runs import AXES, NOT_STARTED
+from runner.reporting import Report, load_report, page
+from runner.reporting.notes import Topic
+from runner.reporting.runs import AXES
 from runner.runs.writing import explaining_write_errors
 
-_NOT_STARTED_SHOWN = 10
+_NOTES_SHOWN = 3  # Of each topic, but for those that name a run which went wrong.
+_SHOWN_IN_FULL = (Topic.DIVERGED, Topic.FAILED, Topic.LEFT_OUT)
 
 
 def _flags() -> flags.FlagValues:
     values = cli.Flags()
     values.text("out", "A folder for report.html and its files, or the page's name.", "report")
     values.texts("baselines", "Dopamine's published <game>.json, a CSV like it, or a folder.")
-    values.count("frames", "Compare after so many. Default: as far as the longest runs have come.")
+    values.count("frames", "Compare after this many frames. Default: where the longest runs end.")
     values.text("normalisation", "A CSV of Game, Low and High: the returns that count as 0 and 1.")
     values.texts("label", "'FOLDER as NAME' or 'LABEL as NAME'. Groups are shown in this order.")
     flags.DEFINE_enum("x_axis", "frames", AXES, f"Of the curves: {', '.join(AXES)}.", values)
@@ -54,6 +56,13 @@ def _plot(text: str) -> tuple[str, str | None]:
     return y.strip(), x.strip() or None
 
 
+def _print_notes(report: Report) -> None:
+    for topic, texts in report.notes_by_topic.items():
+        shown = texts if topic in _SHOWN_IN_FULL else texts[:_NOTES_SHOWN]
+        rest = [f"The page has {len(texts) - len(shown):,} more."] if shown != texts else []
+        console.say("\n  ".join([f"{topic}:", *shown, *rest]))
+
+
 def _report(options: flags.FlagValues, *paths: Path) -> None:
     if not paths and not options.baselines:
         raise SettingError("Name the folders that hold the runs. See --help.")
@@ -68,16 +77,11 @@ def _report(options: flags.FlagValues, *paths: Path) -> None:
         normalisation=cli.path(options.normalisation) if options.normalisation else None,
         labels=labels,
     )
-    hidden = {*[note for note in report.notes if note.endswith(NOT_STARTED)][_NOT_STARTED_SHOWN:]}
-    for note in report.notes:
-        if note not in hidden:
-            console.warn(note)
-    if hidden:
-        console.warn(f"The page names {len(hidden):,} more runs that have not started.")
     out = cli.path(options.out)
     target = out if out.suffix.lower() == ".html" else out / "report.html"
     with explaining_write_errors(target.parent):
         stale = page.write(report, target, options.x_axis, list(map(_plot, options.plot)))
+    _print_notes(report)
     if stale:
         console.warn(f"These figures are from an earlier report: {', '.join(stale)}.")
     print(f"The report is {target}")

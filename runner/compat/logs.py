@@ -79,9 +79,10 @@ def _row(statistics: Tree) -> Tree:
     }
     for phase in ("train", "eval"):
         average = first(f"{phase}_average_return", f"{phase.title()}/AverageReturns")
-        episodes = first(f"{phase.title()}/NumEpisodes") or statistics.get(
-            f"{phase}_episode_returns"
+        episodes = first(f"{phase.title()}/NumEpisodes") or len(
+            statistics.get(f"{phase}_episode_returns", ())
         )
+        row[f"{phase}_episodes"] = episodes or None
         # Where no episode ended, it logs 0.
         row[f"{phase}_average_return"] = average if average or episodes else None
     return row

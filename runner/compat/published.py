@@ -65,6 +65,12 @@ def _csv_points(path: Path) -> list[Tree]:
 
 def _runs(points: list[Tree]) -> list[PublishedRun]:
     by_owner = collections.defaultdict(list)
+    spellings: dict[str, str] = {}
+
+    def spelt(name: object) -> str:
+        """The first spelling of a name that may differ in case and spacing, like dqn and DQN."""
+        return spellings.setdefault(" ".join(str(name).casefold().split()), str(name).strip())
+
     for point in points:
         try:
             iteration = float(point["iteration"])
@@ -74,12 +80,14 @@ def _runs(points: list[Tree]) -> list[PublishedRun]:
         if not iteration.is_integer():
             raise ValueError(f"has an iteration {iteration}, which is not a whole number")
         seed = point.get("seed", point.get("run"))
-        owner = str(point["agent"]), str(point.get("game") or "") or None, seed
+        owner = spelt(point["agent"]), spelt(point.get("game") or "") or None, seed
         by_owner[owner].append((int(iteration), value))
 
+    # Dopamine counts iterations from 0, and people often count from 1.
+    start = int(min(iteration for own in by_owner.values() for iteration, _ in own) == 1)
     runs = []
     for (agent, game, seed), own in by_owner.items():
-        split = _split(own)
+        split = _split([(iteration - start, value) for iteration, value in own])
         if seed not in (None, "") and len(split) > 1:
             raise ValueError(f"has an iteration twice for {agent} with seed {seed}")
         for run in split:

@@ -1,4 +1,4 @@
-"""CSV as spreadsheets save it, and as they can safely open it."""
+"""Reads CSV files as spreadsheets save them, and writes CSV that they can safely open."""
 
 import csv
 import io
@@ -13,6 +13,7 @@ import charset_normalizer
 from replay.disk.storage import Tree
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_DELIMITERS = ",;\t|"
 _NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none")
 _OWN_FORMATS = (".xlsx", ".xls", ".ods", ".numbers")
 
@@ -25,34 +26,31 @@ def read(
     filled: Sequence[str],
     aliases: Mapping[str, str] | None = None,
 ) -> dict[int, Tree]:
-    """The rows by line, each by the header's names in lower case. It needs all of `columns`.
+    """Reads the table whose header has `columns`. Its rows are by line, with lower-case keys.
 
+    The `numeric` columns become floats, and those in `filled` may have no empty cell.
     The message of a ValueError completes a sentence that begins with the file's name.
     """
     if path.suffix.lower() in _OWN_FORMATS:
         raise ValueError("is in a spreadsheet's own format. Save it as CSV")
-    readings = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1.0)
-    if not readings:
+    # A sample of one byte gives no guess any weight, so the first encoding that fits is chosen.
+    # With more, valid UTF-8 that is mostly digits is taken for Windows-1252.
+    text = charset_normalizer.from_path(path, 1, 1, cp_isolation=_ENCODINGS).best()
+    if text is None:
         raise ValueError("is not a text file")
-    # Its own best guess can be Windows-1252 for a file of valid UTF-8 that is mostly digits.
-    text = str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
+    lines = io.StringIO(str(text), None).readlines()
 
     def names(row: list[str]) -> list[str]:
         return [(aliases or {}).get(name, name) for name in (cell.strip().lower() for cell in row)]
 
-    # The header is the row with the most of our columns, under any delimiter and any title rows.
-    tables = {
-        mark: list(csv.reader(io.StringIO(text, None), delimiter=mark, skipinitialspace=True))
-        for mark in ",;\t|"
-    }
-    headers = (
-        (mark, line, names(row))
-        for mark, rows in tables.items()
-        for line, row in enumerate(rows[:100], 1)
-    )
-    delimiter, first, header = max(
-        headers, key=lambda found: len({*found[2]} & {*columns}), default=(",", 0, [])
-    )
+    # Title rows may come first, so the header is the line that names the most of our columns.
+    known = [{*names(re.split(f'["{_DELIMITERS}]', line))} & {*columns} for line in lines[:100]]
+    first = max(range(len(known)), key=lambda line: len(known[line]), default=0)
+    header: list[str] = []
+    if known and len(known[first]) > 1:
+        delimiter = csv.Sniffer().sniff(lines[first], _DELIMITERS).delimiter
+        table = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
+        header = names(next(table))
     if lacking := [name for name in columns if name not in header]:
         raise ValueError(
             f"has no column {_titles(lacking, ' or ')}. It needs {_titles(columns, ', ')}"
@@ -62,7 +60,7 @@ def read(
 
     width = max(place for place, name in enumerate(header, 1) if name)
     rows: dict[int, Tree] = {}
-    for line, row in enumerate(tables[delimiter][first:], first + 1):
+    for line, row in enumerate(table, first + 2):
         cells = [cell.strip() for cell in row]
         if any(cells[width:]):
             raise ValueError(f"at line {line} has more cells than its header")
@@ -81,7 +79,7 @@ def _titles(names: Sequence[str], between: str) -> str:
 
 
 def _numbers(cells: dict[tuple[int, str], str], delimiter: str) -> dict[tuple[int, str], float]:
-    """The cells, by line and column, under the one decimal mark that fits them all."""
+    """Parses cells, keyed by line and column, with the one decimal mark that fits them all."""
     readings = [{at: _number(text, mark) for at, text in cells.items()} for mark in ".,"]
     valid = [{at: n for at, n in each.items() if n is not None} for each in readings]
     best, other = sorted(valid, key=len, reverse=True)

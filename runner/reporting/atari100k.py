@@ -60,7 +60,7 @@ def is_protocol(protocol: Mapping[str, Any]) -> bool:
 
 @functools.cache
 def published() -> dict[str, dict[str, PublishedScore]]:
-    """By agent, then by game."""
+    """The published agents' raw scores, by agent and then by game."""
     text = importlib.resources.files(__package__).joinpath("atari100k.csv").read_text("utf-8")
     rows = list(csv.DictReader(text.splitlines()))
     return {
@@ -75,13 +75,15 @@ def published() -> dict[str, dict[str, PublishedScore]]:
 
 
 def aggregates(games: Collection[str], scale: Normalisation) -> dict[str, dict[str, Estimate]]:
-    """By agent, what the published figures give on these games, without intervals."""
+    """Each published agent's aggregates on these games, which have no intervals."""
     if not games or not set(games) <= set(GAMES):
         return {}
     found = {}
     for (agent, own), iqm in zip(published().items(), _HUMAN_NORMALISED_IQM.values(), strict=True):
         means = [scale.apply(game, own[game].mean) for game in games]
         values = {"IQM": iqm} if scale.is_human and len(games) == len(GAMES) else {}
-        values |= {"median": float(np.median(means)), "mean": float(np.mean(means))}
+        if len(games) > 1:  # On one game the median is that of single runs, which are not shipped.
+            values["median"] = float(np.median(means))
+        values["mean"] = float(np.mean(means))
         found[agent] = {name: Estimate(value, np.nan, np.nan) for name, value in values.items()}
     return found

@@ -1,52 +1,72 @@
-"""Compares groups on one benchmark and kind of return, on the same games and after as many frames.
+"""Compares groups of one protocol on one kind of return, on the same games, after as many frames.
 
 A run that failed, diverged or is short changes neither the games nor the frames for the others.
 """
 
 import dataclasses
 import itertools
+import math
 import statistics
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
-from runner.config.resolved_config import whole_number
-from runner.reporting import atari100k, normalisation, scores
-from runner.reporting.groups import Group
-from runner.reporting.normalisation import HUMAN, Normalisation
-from runner.reporting.runs import ATARI, EVALUATION, OTHER, RETURNS, STANDARD_PROTOCOL, Run
+from runner.reporting import atari100k, normalisation, run_scores, scores
+from runner.reporting.grouping.groups import Group
+from runner.reporting.grouping.protocols import ComparableGroups
+from runner.reporting.normalisation import HUMAN, MINATAR_DQN, NO_REFERENCE, Normalisation
+from runner.reporting.notes import Notes, Topic
+from runner.reporting.run_scores import NEARNESS, MeanReturn, end_of, is_near
+from runner.reporting.runs import (
+    ATARI,
+    EVALUATION,
+    MINATAR,
+    RETURNS,
+    STANDARD_PROTOCOL,
+    TRAINING,
+    Run,
+)
 from runner.reporting.scores import Estimate
 
 _MOST_FOR_ALL_PAIRS = 5
 _PROFILE_POINTS = 41
-_SHORTFALL = 0.9  # Iterations overrun a little, and differently in each run.
-_MOST_100K_OVERRUN = 1.01  # Vector steps overshoot a budget.
-
-_Normalised = dict[str, dict[str, list[float]]]  # By group, then by game: each seed's score.
+_LENGTH_UNKNOWN = "length not recorded"
 
 
 @dataclasses.dataclass(frozen=True)
 class Score:
+    """One run's score in a comparison."""
+
     group: str
     run: Run
-    frames: float
+    frames: float  # When it was scored. NaN if the run diverged, or does not count its frames.
     value: float
+    episodes: int | None  # How many the value is the mean of, if that is known.
+    first_frames: float  # When the first iteration of those episodes began.
+    is_compared: bool  # False for a run that is short, or plays several tasks.
     normalised: float | None  # None if no aggregate may count it.
+    has_diverged: bool  # The value is then the game's worst score.
+
+
+ScoresByGroup = dict[str, dict[str, list[Score]]]  # By group, then by game: one for each seed.
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """`games` and the estimates are empty if the groups share no game that can be normalised."""
+    """The scores and estimates of some groups. Without reference scores it has no aggregates."""
 
-    frames: float
+    frames: float  # NaN if the runs do not count their frames.
+    iterations: int | None  # Then, after how many iterations they are compared.
     finals: list[Score]
-    games: list[str]
+    by_game: ScoresByGroup  # Those of `finals` that are compared.
+    games: list[str]  # Those that the estimates below cover.
     aggregates: dict[str, dict[str, Estimate]]  # By group, then by measure.
     thresholds: np.ndarray
     profiles: dict[str, Estimate]
     improvements: dict[tuple[str, str], Estimate]  # Of the first over the second.
     kind: str
     benchmark: str
+    protocol: str  # What tells it from the benchmark's other comparisons, if there are any.
     normalisation: Normalisation
     is_100k_score: bool  # Whether these are the scores that Atari 100k defines.
     published: dict[str, dict[str, Estimate]]  # Then, its published agents' aggregates.
@@ -54,128 +74,214 @@ class Comparison:
 
 
 def compare_all(
-    groups: list[Group], frames: float | None, table: Normalisation | None, notes: list[str]
+    sets: list[ComparableGroups], frames: float | None, table: Normalisation | None, notes: Notes
 ) -> dict[str, Comparison]:
-    """By kind of return for the first benchmark, and as "<kind>, <benchmark>" for any other."""
-    runs = [run for group in groups for run in group.runs]
-    order = (ATARI, atari100k.NAME, OTHER)
-    runs.sort(key=lambda run: (run.is_published, order.index(run.benchmark)))
-    found = {}
-    for place, benchmark in enumerate(dict.fromkeys(run.benchmark for run in runs)):
-        parts = [group.within(benchmark) for group in groups]
+    """Compares each set of groups on each kind of return.
+
+    The first comparison of a kind has that kind as its key, and later ones name what sets them
+    apart, as in "evaluation return, Atari 100k" or "training return, Atari, frame_skip=8".
+    """
+    found: dict[str, Comparison] = {}
+    for each in (part for whole in sets for part in _split_by_length_known(whole, notes)):
         for kind in RETURNS:
-            if having := [part for part in parts if any(kind in r.series for r in part.runs)]:
-                title = f"{kind}, {benchmark}" if place else kind
-                found[title] = _compare(having, kind, frames, table, notes)
+            groups = [group for group in each.groups if _takes_part(group, kind)]
+            if groups:
+                title = ", ".join(filter(None, [kind, each.benchmark, each.name]))
+                part = dataclasses.replace(each, groups=groups)
+                found[title if kind in found else kind] = _compare(part, kind, frames, table, notes)
     return found
 
 
-def _compare(
-    groups: list[Group],
-    kind: str,
-    frames: float | None,
-    table: Normalisation | None,
-    notes: list[str],
-) -> Comparison:
-    runs = [run for group in groups for run in group.runs if kind in run.series]
-    benchmark = runs[0].benchmark
-    scale = _normalisation(runs, kind, table)
-    counted = _counted_games(runs, scale, notes)
-    is_100k = benchmark == atari100k.NAME
-    if is_100k:
-        frames = _frames_of_100k(runs, kind, frames, counted)
-    is_100k_score = is_100k and kind == EVALUATION and frames == atari100k.FRAMES
-    frames = frames or _default_frames(runs, counted)
+def _split_by_length_known(whole: ComparableGroups, notes: Notes) -> Iterator[ComparableGroups]:
+    """Runs that do not count their frames are compared only with each other, by iterations."""
+    parts: dict[bool, list[Group]] = {True: [], False: []}
+    for group, (is_known, part) in itertools.product(whole.groups, parts.items()):
+        games = {
+            game: own
+            for game, runs in group.games.items()
+            if (own := [run for run in runs if run.counts_frames == is_known])
+        }
+        if games:
+            part.append(dataclasses.replace(group, games=games))
+    yield dataclasses.replace(whole, groups=parts[True])
+    if parts[False]:
+        labels = "; ".join(group.label for group in parts[False])
+        notes.add(Topic.KEPT_APART, f"Logs that count no steps are shown by iteration: {labels}.")
+        name = ", ".join(filter(None, [whole.name, _LENGTH_UNKNOWN]))
+        yield dataclasses.replace(whole, groups=parts[False], name=name)
 
-    finals = []
-    for group in groups:
-        own_finals = []
-        for run in group.runs:
-            if kind not in run.series or run.state == "diverged":
-                continue
-            if is_100k_score:
-                at, pools = _final_100k_iteration(run, notes), True
-            else:
-                at, pools = _nearest_iteration(group, run, kind, frames, counted, notes)
-            if at is not None:
-                value = run.series[kind][at]
-                scaled = scale.apply(run.game, value) if pools and run.game in counted else None
-                own_finals.append(Score(group.label, run, run.frames[at], value, scaled))
-        _note_coverage(group, own_finals, frames, counted, notes)
-        finals += own_finals
 
-    normalised: _Normalised = {}
-    for final in finals:
-        if final.normalised is not None:
-            by_game = normalised.setdefault(final.group, {})
-            by_game.setdefault(final.run.game, []).append(final.normalised)
-    games, shared = _on_shared_games(normalised, groups, kind, notes)
-    for label, own in shared.items():
-        counts = {len(seeds) for seeds in own.values()}
-        if 1 in counts:
-            notes.append(f"{label} has one seed on some game, so its aggregates have no interval.")
-        elif len(counts) > 1:
-            notes.append(f"{label} has more seeds on some games, which weigh more in its IQM.")
-
-    aggregates = {label: scores.aggregate(own) for label, own in shared.items()}
-    if scale.is_raw:  # It is the gap to a score of 1, which a raw return gives no meaning.
-        for measures in aggregates.values():
-            del measures["optimality gap"]
-    thresholds = _thresholds(shared, scale)
-    ranked = sorted(shared, key=lambda label: -aggregates[label]["IQM"].value)
-    pairs = list(itertools.combinations(ranked, 2))
-    if len(ranked) > _MOST_FOR_ALL_PAIRS:
-        pairs = pairs[: len(ranked) - 1]
-    return Comparison(
-        frames=frames,
-        finals=finals,
-        games=games,
-        aggregates=aggregates,
-        thresholds=thresholds,
-        profiles={
-            name: scores.performance_profile(own, thresholds) for name, own in shared.items()
-        },
-        improvements={
-            (a, b): scores.probability_of_improvement(shared[a], shared[b]) for a, b in pairs
-        },
-        kind=kind,
-        benchmark=benchmark,
-        normalisation=scale,
-        is_100k_score=is_100k_score,
-        published=atari100k.aggregates(games, scale) if is_100k_score else {},
-        atari5=_atari5(normalised, groups) if scale.is_human else {},
+def _takes_part(group: Group, kind: str) -> bool:
+    """Whether the group has this kind of return, or would have had it but for diverging."""
+    return any(kind in run.returns for run in group.runs) or all(
+        run.state == "diverged" and kind in run.planned_returns for run in group.runs
     )
 
 
-def _normalisation(runs: list[Run], kind: str, table: Normalisation | None) -> Normalisation:
-    """One scale for all the games, as scores on different scales cannot be pooled."""
+def _compare(
+    part: ComparableGroups,
+    kind: str,
+    asked: float | None,
+    table: Normalisation | None,
+    notes: Notes,
+) -> Comparison:
+    runs = [r for g in part.groups for r in g.runs if kind in r.returns or r.state == "diverged"]
+    scale = _normalisation(runs, table)
+    counted = _counted_games(runs, scale, notes)
+    counts_frames = runs[0].counts_frames
+    asked = asked if counts_frames else None
+    wanted = _point_of_comparison(runs, kind, asked, counted)
+    if asked and asked != wanted:
+        notes.add(
+            Topic.SCORES,
+            f"No {kind} of {part.benchmark} is near {asked:,.0f} frames, so that at {wanted:,.0f} "
+            "is compared.",
+        )
+    is_100k_score = (part.benchmark, kind, wanted) == (atari100k.NAME, EVALUATION, atari100k.FRAMES)
+
+    finals: list[Score] = []
+    for group in part.groups:
+        own = []
+        for run in group.runs:
+            # Only a run that diverged after the frames that the user asked for keeps its score.
+            is_spared = asked and kind in run.returns and wanted < end_of(run)
+            if run.worst_score is not None and not is_spared:
+                found = MeanReturn(run.worst_score, None, None, None), True
+            elif kind not in run.returns:
+                continue
+            elif is_100k_score:
+                at = run_scores.atari_100k_iteration(run, notes)
+                found = None if at is None else run_scores.mean_return(run, kind, at), True
+            else:
+                found = _mean_return_near(run, kind, wanted, notes)
+            if found[0] is not None:
+                own.append(_score(group, run, found[0], found[1], scale, counted))
+        _note_coverage(group, own, kind, wanted, notes)
+        finals += own
+
+    by_game = _by_group(finals, lambda score: score.is_compared)
+    pooled = _by_group(finals, lambda score: score.is_compared and score.run.game in counted)
+    games, shared = _on_shared_games(pooled, part.groups, kind, notes)
+    normalised = {} if scale is NO_REFERENCE else _normalised(shared)
+    aggregates = {label: scores.aggregate(own) for label, own in normalised.items()}
+    if scale.is_raw:  # It is the gap to a score of 1, which a raw return gives no meaning.
+        for measures in aggregates.values():
+            del measures["optimality gap"]
+    thresholds = _thresholds(normalised, scale)
+    is_beside_published = is_100k_score and _has_published_protocol(part, notes)
+    return Comparison(
+        frames=wanted if counts_frames else math.nan,
+        iterations=None if counts_frames else round(wanted),
+        finals=finals,
+        by_game=by_game,
+        games=games,
+        aggregates=aggregates,
+        thresholds=thresholds,
+        profiles={n: scores.performance_profile(own, thresholds) for n, own in normalised.items()},
+        improvements=_improvements(shared, aggregates),
+        kind=kind,
+        benchmark=part.benchmark,
+        protocol=part.name,
+        normalisation=scale,
+        is_100k_score=is_beside_published,
+        published=atari100k.aggregates(games, scale) if is_beside_published else {},
+        atari5=_atari5(pooled, part.groups) if scale.is_human else {},
+    )
+
+
+def _score(
+    group: Group,
+    run: Run,
+    mean: MeanReturn,
+    is_compared: bool,
+    scale: Normalisation,
+    counted: Collection[str],
+) -> Score:
+    is_compared = is_compared and not run.tasks
+    is_pooled = is_compared and run.game in counted and run.game in scale.anchors
+    first, last = mean.first_iteration, mean.last_iteration
+    starts = np.append(0 if run.counts_frames else math.nan, run.frames)
+    return Score(
+        group=group.label,
+        run=run,
+        frames=math.nan if last is None else float(run.frames[last]),
+        value=mean.value,
+        episodes=mean.episodes,
+        first_frames=math.nan if first is None else float(starts[first]),
+        is_compared=is_compared,
+        normalised=scale.apply(run.game, mean.value) if is_pooled else None,
+        has_diverged=last is None,
+    )
+
+
+def _by_group(finals: list[Score], is_wanted: Callable[[Score], bool]) -> ScoresByGroup:
+    found: ScoresByGroup = {}
+    for score in filter(is_wanted, finals):
+        found.setdefault(score.group, {}).setdefault(score.run.game, []).append(score)
+    return found
+
+
+def _normalised(found: ScoresByGroup) -> dict[str, dict[str, np.ndarray]]:
+    """The normalised scores [seeds], by group and then by game."""
+    return {
+        label: {game: np.array([s.normalised for s in seeds]) for game, seeds in own.items()}
+        for label, own in found.items()
+    }
+
+
+def _improvements(
+    shared: ScoresByGroup, aggregates: dict[str, dict[str, Estimate]]
+) -> dict[tuple[str, str], Estimate]:
+    """The probability of improvement of the better group of each pair. It needs no scale."""
+    # A diverged run loses even to a run that has the worst score itself.
+    values = {
+        label: {game: [s.value - s.has_diverged for s in seeds] for game, seeds in own.items()}
+        for label, own in shared.items()
+    }
+
+    def merit(label: str) -> float:
+        if aggregates:
+            return aggregates[label]["IQM"].value
+        return sum(
+            scores.probability_of_improvement(values[label], other, repetitions=1).value
+            for other in values.values()
+        )
+
+    ranked = sorted(shared, key=merit, reverse=True)
+    pairs = list(itertools.combinations(ranked, 2))
+    if len(ranked) > _MOST_FOR_ALL_PAIRS:
+        pairs = pairs[: len(ranked) - 1]
+    return {(a, b): scores.probability_of_improvement(values[a], values[b]) for a, b in pairs}
+
+
+def _normalisation(runs: list[Run], table: Normalisation | None) -> Normalisation:
+    """Chooses one scale for all the games, as scores on different scales cannot be pooled."""
     if table and any(run.game in table.anchors for run in runs):
         return table
-    if runs[0].benchmark != OTHER:
+    if runs[0].benchmark in (ATARI, atari100k.NAME):
         return HUMAN
-    returns: dict[str, list[np.ndarray]] = {}
-    for run in (run for run in runs if not run.tasks):
-        returns.setdefault(run.game, []).append(run.series[kind][np.isfinite(run.series[kind])])
-    return normalisation.from_returns({game: np.hstack(own) for game, own in returns.items()})
+    if len(games := {run.game for run in runs if not run.tasks}) == 1:
+        return normalisation.raw(*games)
+    return MINATAR_DQN if runs[0].benchmark == MINATAR else NO_REFERENCE
 
 
-def _counted_games(runs: list[Run], scale: Normalisation, notes: list[str]) -> set[str]:
-    """The games that an aggregate may count. The others are named."""
+def _counted_games(runs: list[Run], scale: Normalisation, notes: Notes) -> set[str]:
+    """Returns the games that estimates across games may count, and notes the others."""
     games = {run.game for run in runs if not run.tasks}
-    counted = games & scale.anchors.keys()
+    counted = games if scale is NO_REFERENCE else games & scale.anchors.keys()
     lack = "No human score" if scale.is_human else f"No {scale.name} score"
     left_out = {"Several tasks": {run.game for run in runs if run.tasks}, lack: games - counted}
     if runs[0].benchmark == atari100k.NAME and (usual := counted & set(atari100k.GAMES)):
         left_out["Not among the 26 games of Atari 100k"], counted = counted - usual, usual
     for reason, names in left_out.items():
         if names:
-            notes.append(f"{reason}, so in no aggregate: {', '.join(sorted(names))}.")
+            notes.add(Topic.SCORES, f"{reason}, so in no aggregate: {', '.join(sorted(names))}.")
     return counted
 
 
-def _thresholds(shared: _Normalised, scale: Normalisation) -> np.ndarray:
+def _thresholds(normalised: dict[str, dict[str, np.ndarray]], scale: Normalisation) -> np.ndarray:
     """The scores [_PROFILE_POINTS] at which a profile is drawn."""
-    pooled = [value for own in shared.values() for seeds in own.values() for value in seeds] or [0]
+    pooled = [v for own in normalised.values() for seeds in own.values() for v in seeds] or [0]
     if scale.is_raw:
         margin = 0.05 * (np.ptp(pooled) or 1)
         return np.linspace(min(pooled) - margin, max(pooled) + margin, _PROFILE_POINTS)
@@ -183,132 +289,142 @@ def _thresholds(shared: _Normalised, scale: Normalisation) -> np.ndarray:
     return np.linspace(min(0, np.quantile(pooled, 0.02)), 1.05 * top, _PROFILE_POINTS)
 
 
-def _atari5(normalised: _Normalised, groups: list[Group]) -> dict[str, Estimate]:
+def _atari5(pooled: ScoresByGroup, groups: list[Group]) -> dict[str, Estimate]:
     sticky = {g.label for g in groups if all(run.protocol.get("sticky_actions") for run in g.runs)}
     return {
         label: scores.atari5_median(own)
-        for label, own in normalised.items()
+        for label, own in _normalised(pooled).items()
         if label in sticky and own.keys() >= scores.ATARI5_WEIGHTS.keys()
     }
 
 
-def _frames_of_100k(
+def _has_published_protocol(part: ComparableGroups, notes: Notes) -> bool:
+    """Whether runs of Atari 100k start and cut their games as the published agents did."""
+    usual = STANDARD_PROTOCOL["max_steps_per_episode"]
+    unusual = {}
+    for protocol in part.protocols.values():
+        if (
+            str(protocol.get("max_start_noops in evaluation", protocol.get("max_start_noops")))
+            == "0"
+        ):
+            unusual["starts games with no no-ops"] = None
+        if (cap := protocol.get("max_steps_per_episode", usual)) != usual:
+            unusual[f"cuts games at {cap} steps, not at {usual}"] = None
+    if unusual:
+        labels = "; ".join(group.label for group in part.groups)
+        notes.add(
+            Topic.KEPT_APART,
+            f"{labels} {' and '.join(unusual)}, so no published agent is set beside it.",
+        )
+    return not unusual
+
+
+def _point_of_comparison(
     runs: list[Run], kind: str, asked: float | None, counted: Collection[str]
 ) -> float:
-    """Frames that no run comes near are meant for another benchmark, whose runs are longer."""
-    longest = max(run.frames[-1] for run in runs)
-    is_extended = longest > atari100k.FRAMES / _SHORTFALL
-    if asked and (asked < atari100k.FRAMES or (is_extended and _SHORTFALL * asked <= longest)):
-        return asked
-    if kind == EVALUATION or is_extended:
-        return atari100k.FRAMES
-    return _default_frames(runs, counted)
+    """The `run_scores.progress` at which the runs are scored."""
+    if runs[0].benchmark == atari100k.NAME:
+        longest = max(map(end_of, runs))
+        is_extended = longest > atari100k.FRAMES / NEARNESS
+        # Frames that no run comes near are meant for another benchmark, whose runs are longer.
+        if (
+            asked
+            and asked >= atari100k.FRAMES
+            and not (is_extended and NEARNESS * asked <= longest)
+        ):
+            asked = None
+        if not asked and (kind == EVALUATION or is_extended):
+            return atari100k.FRAMES
+    wanted = asked or _default_point(runs, counted)
+    nearest = [
+        float(run_scores.progress(run)[run_scores.nearest_iteration(run, kind, wanted)])
+        for run in runs
+        if kind in run.returns and end_of(run) >= NEARNESS * wanted
+    ]
+    if nearest and not any(is_near(at, wanted) for at in nearest):
+        return statistics.median_low(nearest)
+    return wanted
 
 
-def _default_frames(runs: list[Run], counted: Collection[str]) -> float:
-    """The longest run's frames, unless most runs were planned to end a little earlier."""
+def _default_point(runs: list[Run], counted: Collection[str]) -> float:
+    """The end of the longest run, unless most runs were planned to end a little earlier."""
     runs = [run for run in runs if run.state != "diverged"] or runs
     runs = [run for run in runs if run.game in counted] or runs
     runs = [run for run in runs if not run.is_published] or runs
-    longest = max(run.frames[-1] for run in runs)
+    longest = max(map(end_of, runs))
     return statistics.median_high(
-        run.frames[-1] if run.state == "finished" else longest
+        end_of(run) if run.state == "finished" else longest
         for run in runs
-        if run.frames[-1] > longest / 2 or run.frames[-1] == longest
+        if end_of(run) > longest / 2 or end_of(run) == longest
     )
 
 
-def _nearest_iteration(
-    group: Group, run: Run, kind: str, frames: float, counted: Collection[str], notes: list[str]
-) -> tuple[int | None, bool]:
-    """The iteration with a return that ends nearest to `frames`, and whether it may be pooled."""
-    known = np.flatnonzero(np.isfinite(run.series[kind]))
-    nearest = int(known[np.abs(run.frames[known] - frames).argmin()])
-    at, end = run.frames[nearest], run.frames[-1]
-    is_short = end < _SHORTFALL * frames
-    if run.fork and nearest <= run.fork.iteration:
-        notes.append(
-            f"Left out: {run.source} has only its parent's {kind} by {frames:,.0f} frames."
+def _length(run: Run, progress: float) -> str:
+    return f"{progress:,.0f} {'frames' if run.counts_frames else 'iterations'}"
+
+
+def _mean_return_near(
+    run: Run, kind: str, wanted: float, notes: Notes
+) -> tuple[MeanReturn | None, bool]:
+    """The run's score nearest to `wanted`, and whether it is near enough to be compared."""
+    iteration = run_scores.nearest_iteration(run, kind, wanted)
+    mean, point = run_scores.mean_return(run, kind, iteration), _length(run, wanted)
+    at = run_scores.progress(run)[iteration]
+    if end_of(run) < NEARNESS * wanted:
+        if run.state == "succeeded":
+            return mean, True
+        hint = f" --frames={end_of(run):.0f} would include it." if run.counts_frames else ""
+        notes.add(Topic.NOT_SCORED, f"{run.source} ends before {point}.{hint}")
+        return None if run.game in HUMAN.anchors else mean, False
+    if mean is None:
+        whose = "only its parent's" if run.fork else "no"
+        notes.add(Topic.NOT_SCORED, f"{run.source} has {whose} {kind} by {point}.")
+    elif not is_near(at, wanted):
+        notes.add(
+            Topic.NOT_SCORED,
+            f"{run.source} has no {kind} near {point}. Its nearest is after {_length(run, at)}.",
         )
         return None, False
-    if is_short and run.state != "succeeded":
-        if run.game in counted:
-            notes.append(
-                f"Short: {run.source} ends before {frames:,.0f} frames, so no aggregate counts it. "
-                f"--frames={end:.0f} would include it."
-            )
-        else:
-            notes.append(f"Short: {run.source} is scored at its end, after {end:,.0f} frames.")
-        return None if run.game in HUMAN.anchors else nearest, False
-    if not is_short and not _SHORTFALL * at <= frames <= at / _SHORTFALL:
-        notes.append(f"{group.label} has no {kind} near {frames:,.0f} frames. Its nearest is used.")
-    return nearest, True
-
-
-def _final_100k_iteration(run: Run, notes: list[str]) -> int | None:
-    """The iteration whose evaluation is the score of Atari 100k. No other can stand in."""
-    scored = np.flatnonzero((run.frames >= atari100k.FRAMES) & np.isfinite(run.series[EVALUATION]))
-    if not scored.size:
-        notes.append(f"Short: {run.source} has no evaluation after 100,000 steps, and so no score.")
-        return None
-    end = run.frames[at := int(scored[0])]
-    if run.fork and (run.frames[: run.fork.iteration + 1] >= atari100k.FRAMES).any():
-        notes.append(
-            f"Left out: {run.source} has only its parent's score of Atari 100k. "
-            "--frames compares it later."
-        )
-        return None
-    if end > _MOST_100K_OVERRUN * atari100k.FRAMES:
-        notes.append(
-            f"Left out: {run.source} trained for {end / 4:,.0f} steps, which is no score of Atari "
-            "100k. Runner.finish_episodes = False stops on time."
-        )
-        return None
-    if (count := run.evaluation_episodes[at]) not in (0, atari100k.EVALUATION_EPISODES):
-        notes.append(f"Flagged: {run.source} is scored on {count} games, not on 100.")
-    noops = run.protocol.get("max_start_noops in evaluation", run.protocol.get("max_start_noops"))
-    if str(noops) == "0":
-        notes.append(f"Flagged: {run.source} starts games with no no-ops, so they hardly differ.")
-    if (count := whole_number(run.settings.get("Runner.num_envs", "1"))) != 1:
-        notes.append(f"Flagged: {run.source} trains in {count} environments, not in one.")
-    usual = STANDARD_PROTOCOL["max_steps_per_episode"]
-    if (cap := run.protocol.get("max_steps_per_episode", usual)) != usual:
-        notes.append(f"Flagged: {run.source} cuts games at {cap} steps, not at {usual}.")
-    if "Runner.init_from" in run.inputs:
-        notes.append(f"Flagged: {run.source} began with trained weights, unlike published agents.")
-    return at
+    return mean, True
 
 
 def _note_coverage(
-    group: Group, finals: list[Score], frames: float, counted: Collection[str], notes: list[str]
+    group: Group, finals: list[Score], kind: str, wanted: float, notes: Notes
 ) -> None:
-    scored = sum(s.normalised is not None or s.run.game not in counted for s in finals)
+    scored = sum(score.is_compared or bool(score.run.tasks) for score in finals)
     if 0 < scored < (planned := len(group.runs) + len(group.lost)):
-        notes.append(
-            f"{group.label} is scored on {scored} of its {planned} runs. "
-            "If the others failed, that flatters it."
+        notes.add(Topic.SCORES, f"{group.label} is scored on {scored} of its {planned} runs.")
+    longest = max((score.run for score in finals), key=end_of, default=None)
+    if longest and end_of(longest) > wanted / NEARNESS:
+        end = _length(longest, end_of(longest))
+        notes.add(Topic.SCORES, f"{group.label} goes on to {end}, and is scored at {wanted:,.0f}.")
+    least = run_scores.LEAST_TRAINING_EPISODES
+    if kind == TRAINING and any((score.episodes or least) < least for score in finals):
+        notes.add(
+            Topic.SCORES, f"Some runs of {group.label} have finished fewer than {least} episodes."
         )
-    if finals and (end := max(s.run.frames[-1] for s in finals)) > frames / _SHORTFALL:
-        notes.append(f"{group.label} goes on to {end:,.0f} frames, and is scored at {frames:,.0f}.")
 
 
 def _on_shared_games(
-    normalised: _Normalised, groups: list[Group], kind: str, notes: list[str]
-) -> tuple[list[str], _Normalised]:
+    pooled: ScoresByGroup, groups: list[Group], kind: str, notes: Notes
+) -> tuple[list[str], ScoresByGroup]:
     """The games that every scored group was meant to play, and the groups that have them all."""
-    planned = [{run.game for run in g.runs + g.lost} for g in groups if g.label in normalised]
-    scored = [set(by_game).intersection(*planned) for by_game in normalised.values()]
+    planned = [{run.game for run in g.runs + g.lost} for g in groups if g.label in pooled]
+    scored = [set(by_game).intersection(*planned) for by_game in pooled.values()]
     games = sorted(max(scored, key=lambda own: (len(own), scored.count(own)), default=()))
-    if partial := sorted({game for own in normalised.values() for game in own} - set(games)):
-        notes.append(
-            f"Not every group has a {kind} on {', '.join(partial)}, so no aggregate counts it."
+    if partial := sorted({game for own in pooled.values() for game in own} - set(games)):
+        notes.add(
+            Topic.SCORES,
+            f"Not every group has a {kind} on {', '.join(partial)}, so no aggregate counts it.",
         )
     shared = {}
-    for label, own in normalised.items():
+    for label, own in pooled.items():
         if lacking := [game for game in games if game not in own]:
-            notes.append(
-                f"Left out: {label} has no score on {', '.join(lacking)}, so no aggregate."
+            notes.add(
+                Topic.NOT_SCORED, f"{label} has no score on {', '.join(lacking)}, so no aggregate."
             )
         elif games:
             shared[label] = {game: own[game] for game in games}
+            if any(len(seeds) == 1 for seeds in shared[label].values()):
+                notes.add(Topic.SCORES, f"{label} has one seed on some game, and so no interval.")
     return games, shared

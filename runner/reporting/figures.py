@@ -17,8 +17,9 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from replay.errors import SettingError
 from runner.output import plot_style
 from runner.output.plot_style import PaperFigure
-from runner.reporting import atari100k, groups
+from runner.reporting import atari100k
 from runner.reporting.comparison import Comparison
+from runner.reporting.grouping import protocols
 from runner.reporting.measures import Measures
 from runner.reporting.report import Report, mean_curves
 from runner.reporting.runs import AXES, Run
@@ -43,16 +44,20 @@ def styled() -> Iterator[None]:
 
 @styled()
 def curves(report: Report, series: str, against: Axis = "frames") -> Figure:
-    """A panel for each game: the mean over seeds, and its 95% interval.
+    """Draws a panel for each game, with each group's mean over seeds and its 95% interval.
 
+    A mean that is only a lower bound is an open triangle that points up.
     `series` is one of `report.curves`, or a measure of `run_table`, such as "loss".
     """
     if against not in AXES:
         raise SettingError(f"The axis is {against!r}, and must be {' or '.join(AXES)}.")
     if not (found := report.curves.get(series)):
-        measures = Measures(report.groups)
-        measures.require(series)
-        found = mean_curves(report.groups, series, measures.drawable)
+        Measures(report.groups).require(series)
+        found = mean_curves(report.groups, series)
+    if against == "frames" and not any(
+        np.isfinite(curve.frames).any() for own in found.values() for curve in own.values()
+    ):
+        against = "iterations"  # Some of Dopamine's logs count nothing else.
     by_game = {
         game: shown
         for game, by_group in found.items()
@@ -60,11 +65,13 @@ def curves(report: Report, series: str, against: Axis = "frames") -> Figure:
     }
     if not by_game:
         raise SettingError(f"No run with a {series} records its {against}.")
-    styles, runs = _line_styles(report), groups.panels(report.groups)
-    figure, panels = _grid(by_game, styles, against, series)
+    styles, runs = _line_styles(report), protocols.panels(report.groups)
+    has_bounds = any(c.is_lower_bound.any() for own in by_game.values() for c in own.values())
+    figure, panels = _grid(by_game, styles, against, series, has_bounds)
     for axes, (game, by_group) in zip(panels, by_game.items(), strict=True):
         for label, curve in by_group.items():
-            _band(axes, getattr(curve, against), curve.mean, styles[label])
+            x, is_bound = getattr(curve, against), curve.is_lower_bound
+            _band(axes, x, curve.mean, styles[label], is_bound)
         _mark_tasks(axes, {label: runs[game][label] for label in by_group}, against, styles)
         if against in ("frames", "steps"):
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -77,22 +84,24 @@ def curves(report: Report, series: str, against: Axis = "frames") -> Figure:
 
 @styled()
 def scatter(report: Report, x: str, y: str) -> Figure:
-    """Any measure against any other: a panel for each game, and a dot for each run and iteration.
+    """Draws one measure against another: a panel for each game, a dot for each run and iteration.
 
-    A run's last is ringed. Each measure is one of `report.curves`, or of `run_table`.
+    A run's last dot is ringed, and a lower bound is a triangle that points to higher values.
+    Each measure is one of `report.curves`, or of `run_table`.
     """
     measures = Measures(report.groups)
     measures.require(x)
     measures.require(y)
-    by_game: dict[str, dict[str, list[np.ndarray]]] = {}  # Each run's points, [n, 2].
-    for game, by_group in groups.panels(report.groups).items():
+    # Each run's points [n, 4]: x, y, and whether each of them is a lower bound.
+    by_game: dict[str, dict[str, list[np.ndarray]]] = {}
+    for game, by_group in protocols.panels(report.groups).items():
         for label, runs in by_group.items():
-            for own in map(measures.drawable, runs):
-                points = (
-                    np.column_stack([own[x], own[y]]) if {x, y} <= own.keys() else np.empty((0, 2))
-                )
-                if len(points := points[np.isfinite(points).all(axis=1)]):
-                    by_game.setdefault(game, {}).setdefault(label, []).append(points)
+            for run in runs:
+                if {x, y} <= (own := measures.drawable(run)).keys():
+                    bounds = [measures.lower_bounds(run, name) for name in (x, y)]
+                    points = np.roll(np.column_stack([own[x], own[y], *bounds]), 1, axis=0)
+                    if len(points := points[np.isfinite(points).all(axis=1)]):
+                        by_game.setdefault(game, {}).setdefault(label, []).append(points)
     if not by_game:
         raise SettingError(f"No iteration of any run has both {x!r} and {y!r}.")
     # Dots cannot be dashed, so shapes tell apart the groups that share a colour.
@@ -100,17 +109,23 @@ def scatter(report: Report, x: str, y: str) -> Figure:
         label: {"color": style["color"], "linestyle": "", "marker": _SHAPES[style["linestyle"]]}
         for label, style in _line_styles(report).items()
     }
-    figure, panels = _grid(by_game, styles, x, y)
+    everything = [p for own in by_game.values() for paths in own.values() for p in paths]
+    figure, panels = _grid(by_game, styles, x, y, any(p[:, 2:].any() for p in everything))
     for axes, by_label in zip(panels, by_game.values(), strict=True):
         for label, paths in by_label.items():
-            axes.plot(*np.vstack(paths).T, alpha=0.55, markeredgewidth=0, ms=4, **styles[label])
-            ends = np.array([path[-1] for path in paths])
-            axes.plot(*ends.T, markerfacecolor="none", ms=7, **styles[label])
+            points, style = np.vstack(paths), styles[label]
+            exact = points[~points[:, 2:].any(axis=1), :2]
+            axes.plot(*exact.T, alpha=0.55, markeredgewidth=0, ms=4, **style)
+            ends = np.array([path[-1, :2] for path in paths])
+            axes.plot(*ends.T, markerfacecolor="none", ms=7, **style)
+            for flag, marker in ((2, ">"), (3, "^")):
+                _lower_bounds(axes, *points[points[:, flag] == 1, :2].T, style["color"], marker)
     return figure
 
 
 @styled()
 def aggregates(report: Report, kind: str) -> Figure:
+    """Draws the IQM and the other aggregates of `report.comparisons[kind]`, with intervals."""
     comparison, styles = _comparison(report, kind), _line_styles(report)
     rows = [(label, own, styles[label]) for label, own in comparison.aggregates.items()]
     rows += [
@@ -127,6 +142,7 @@ def aggregates(report: Report, kind: str) -> Figure:
 
 @styled()
 def profiles(report: Report, kind: str) -> Figure:
+    """Draws the fraction of each group's runs that score above each threshold."""
     comparison = _comparison(report, kind)
     figure, styles = PaperFigure(figsize=(8, 3.2), layout="constrained"), _line_styles(report)
     axes = figure.subplots()
@@ -139,7 +155,11 @@ def profiles(report: Report, kind: str) -> Figure:
 
 @styled()
 def improvements(report: Report, kind: str) -> Figure:
-    comparison, styles = _comparison(report, kind), _line_styles(report)
+    """Draws, for pairs of groups, the probability that a run of one beats a run of the other."""
+    comparison = report.comparisons.get(kind)
+    if not (comparison and comparison.improvements):
+        comparison = _comparison(report, kind)
+    styles = _line_styles(report)
     pairs = comparison.improvements
     figure = PaperFigure(figsize=(8, 0.8 + 0.4 * len(pairs)), layout="constrained")
     axes = figure.subplots()
@@ -169,7 +189,7 @@ def _score_label(comparison: Comparison) -> str:
 def _mark_tasks(
     axes: Axes, by_group: dict[str, list[Run]], against: str, styles: dict[str, Any]
 ) -> None:
-    """Dots the switches, in a group's colour if others switch elsewhere, and names the tasks."""
+    """Marks and names the tasks. Switches take a group's colour if others switch elsewhere."""
     longest = {n: max(runs, key=lambda run: len(run.tasks)) for n, runs in by_group.items()}
     run = max(longest.values(), key=lambda run: len(run.tasks))
     if not run.tasks:
@@ -218,15 +238,22 @@ def _columns(panels: int) -> int:
 
 
 def _grid(
-    by_game: Mapping[str, Mapping[str, Any]], styles: dict[str, Any], x: str, y: str
+    by_game: Mapping[str, Mapping[str, Any]],
+    styles: dict[str, Any],
+    x: str,
+    y: str,
+    has_bounds: bool,
 ) -> tuple[Figure, list[Axes]]:
-    """A panel for each game. With 57, matplotlib's own layout would be the slowest part."""
+    """Lays out a panel for each game by hand, as matplotlib's layout is slow with 57 of them."""
     count = len(by_game)
     labels = [label for label in styles if any(label in drawn for drawn in by_game.values())]
     columns = _columns(count)
     rows, scale = math.ceil(count / columns), 1 if columns > 3 else 1.4
     width = max(columns * scale * _PANEL[0] + 0.4, 6)
     lines, texts = _legend(labels, styles)
+    if has_bounds:
+        lines.append(Line2D([], [], ls="", marker="^", ms=5, color=plot_style.GREY, mfc="white"))
+        texts.append("lower bound")
     across = max(1, int(width / (0.6 + 0.06 * min(max(map(len, texts)), _LABEL_WIDTH))))
     text_lines = sum(text.count("\n") + 1 for text in texts)
     top = 0.45 + 0.18 * math.ceil(text_lines / across)
@@ -237,7 +264,12 @@ def _grid(
     figure.legend(lines, texts, loc="upper center", ncols=across)
     panels = [figure.add_subplot(grid[index]) for index in range(count)]
     for axes, game in zip(panels, by_game, strict=True):
-        axes.set_title(textwrap.shorten(game, 60), y=1)  # With y, matplotlib measures nothing.
+        # With y, matplotlib measures nothing.
+        if len(game) <= 28 * scale:
+            axes.set_title(game, y=1)
+        else:
+            title = textwrap.fill(game, round(38 * scale), max_lines=2, placeholder=" ...")
+            axes.set_title(title, y=1, fontsize="small")
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.yaxis.set_major_locator(MaxNLocator(4))
         axes.yaxis.set_major_formatter(lambda v, _: f"{v / 1e3:g}k" if abs(v) >= 1e4 else f"{v:g}")
@@ -248,11 +280,28 @@ def _grid(
     return figure, panels
 
 
-def _band(axes: Axes, x: np.ndarray, estimate: Estimate, style: dict[str, Any]) -> None:
+def _lower_bounds(axes: Axes, x: np.ndarray, y: np.ndarray, colour: str, marker: str = "^") -> None:
+    if len(x):
+        axes.plot(x, y, marker, color=colour, markerfacecolor="white", ms=5)
+
+
+def _band(
+    axes: Axes,
+    x: np.ndarray,
+    estimate: Estimate,
+    style: dict[str, Any],
+    is_lower_bound: np.ndarray | None = None,
+) -> None:
+    """Draws a line [T] with its interval, which a lower bound does not have."""
     axes.plot(x, estimate.value, marker="o" if len(x) <= _FEW_POINTS else "", **style)
+    if is_lower_bound is not None:
+        _lower_bounds(axes, x[is_lower_bound], estimate.value[is_lower_bound], style["color"])
     axes.fill_between(x, estimate.low, estimate.high, color=style["color"], alpha=0.2, linewidth=0)
-    if len(x) == 1:  # Its band has no width.
-        axes.vlines(x, estimate.low, estimate.high, color=style["color"], alpha=0.35, linewidth=5)
+    has_interval = np.pad(np.isfinite(estimate.high), 1)
+    alone = has_interval[1:-1] & ~has_interval[:-2] & ~has_interval[2:]  # Its band has no width.
+    if alone.any():
+        ends = estimate.low[alone], estimate.high[alone]
+        axes.vlines(x[alone], *ends, color=style["color"], alpha=0.35, linewidth=5)
 
 
 def _intervals(axes: Axes, rows: list[tuple[str, Estimate, dict[str, Any]]]) -> None:

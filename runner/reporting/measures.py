@@ -5,7 +5,8 @@ import collections
 import numpy as np
 
 from replay.errors import SettingError, suggestion
-from runner.reporting.groups import Group
+from runner.analysis.table import BOUND_COLUMNS
+from runner.reporting.grouping.groups import Group
 from runner.reporting.runs import IN_TRAINING, Run
 
 ABOUT_A_RUN = ("run", "group", "game", "seed", "state", "fork_iteration", "measured")
@@ -13,7 +14,7 @@ ABOUT_AN_ITERATION = ("task", "iteration", "frames", "steps", "hours")
 
 
 class Measures:
-    """Diagnostics of one origin have their plain names, and the others' say where they are from.
+    """Names the runs' numbers. Diagnostics of one origin get plain names, and others their origin.
 
     So `coherence` never pools values that were measured on different numbers of states.
     """
@@ -28,7 +29,7 @@ class Measures:
         )
 
     def columns(self, run: Run) -> dict[str, np.ndarray]:
-        """Its columns of the table. Each is [iterations + 1], and ends with iteration -1."""
+        """The run's columns of runs.csv. Each is [iterations + 1], and ends with iteration -1."""
         found = {}
         diagnostics = {
             name if origin == self.origin else f"{name} {origin}": values
@@ -41,11 +42,15 @@ class Measures:
         return found | diagnostics
 
     def drawable(self, run: Run) -> dict[str, np.ndarray]:
-        """Its columns and series, each [iterations]."""
-        columns = {name: values[:-1] for name, values in self.columns(run).items()}
-        return run.series | {
-            n: values for n, values in columns.items() if np.isfinite(values).any()
-        }
+        """The run's columns and series, shaped as `columns` gives them."""
+        returns = {name: np.append(values, np.nan) for name, values in run.returns.items()}
+        return run.series | returns | self.columns(run)
+
+    def lower_bounds(self, run: Run, name: str) -> np.ndarray:
+        """Whether each value [iterations + 1] of a drawable measure is only a lower bound."""
+        measure, _, origin = name.partition(" ")
+        own = run.diagnostics.get(origin or self.origin or "", {})
+        return own.get(BOUND_COLUMNS.get(measure, ""), np.zeros(len(run.frames) + 1)) == 1
 
     def require(self, name: str) -> None:
         names = list(dict.fromkeys(name for run in self._runs for name in self.drawable(run)))

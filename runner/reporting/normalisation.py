@@ -7,8 +7,6 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-import numpy as np
-
 from replay.errors import DamagedFileError, MissingFileError, SettingError
 from runner.envs.game_names import find_game
 from runner.envs.games import RANDOM_AND_HUMAN
@@ -24,6 +22,8 @@ _ALIASES = {
 
 @dataclasses.dataclass(frozen=True)
 class Normalisation:
+    """A fixed linear scale for each game. It never depends on the runs in a report."""
+
     name: str  # An adjective, as for an axis.
     statement: str  # What it means, in a sentence.
     anchors: Mapping[str, tuple[float, float]]  # By game, the returns that become 0 and 1.
@@ -46,22 +46,29 @@ HUMAN = Normalisation(
     "0 is random play and 1 the human tester, both measured without sticky actions.",
     RANDOM_AND_HUMAN,
 )
+# Read from the learning curves in kenjyoung/MinAtar, to about 2% of their axes.
+MINATAR_DQN = Normalisation(
+    "DQN-normalised",
+    "0 is no reward, and 1 the training return of Young and Tian's DQN after 5M steps.",
+    {
+        "Asterix-MinAtar": (0.0, 16.9),
+        "Breakout-MinAtar": (0.0, 10.1),
+        "Freeway-MinAtar": (0.0, 50.3),
+        "Seaquest-MinAtar": (0.0, 20.2),
+        "SpaceInvaders-MinAtar": (0.0, 44.2),
+    },
+)
+NO_REFERENCE = Normalisation(
+    "unnormalised",
+    "These games have no reference scores, so their returns are not averaged. "
+    "--normalisation takes a table of them.",
+    {},
+)
 
 
-def from_returns(returns: Mapping[str, np.ndarray]) -> Normalisation:
-    """For games with no reference scores, given all the finite returns [n] logged on each."""
-    if len(returns) == 1:
-        return Normalisation(
-            "raw", "There is one game, so nothing is normalised.", dict.fromkeys(returns, (0, 1))
-        )
-    ranges = {game: (float(own.min()), float(own.max())) for game, own in sorted(returns.items())}
-    anchors = {game: (low, high) for game, (low, high) in ranges.items() if low < high}
-    return Normalisation(
-        "min-max normalised",
-        "0 is the lowest and 1 the highest return of any iteration of any run in this report, so "
-        f"the scale changes with the runs ({_listed(anchors)}). --normalisation fixes a scale.",
-        anchors,
-    )
+def raw(game: str) -> Normalisation:
+    """The scale of a comparison on one game, which leaves its returns as they are."""
+    return Normalisation("raw", "There is one game, so nothing is normalised.", {game: (0, 1)})
 
 
 def from_table(path: Path, played: Collection[str]) -> Normalisation:
@@ -85,7 +92,7 @@ def from_table(path: Path, played: Collection[str]) -> Normalisation:
 
 
 def game_key(name: str) -> str:
-    """The same for all spellings of a game's name."""
+    """Returns a key that is the same for all spellings of a game's name."""
     return re.sub(r"[\W_]", "", (find_game(name) or name).lower())
 
 

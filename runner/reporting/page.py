@@ -1,25 +1,27 @@
 """Writes a report: one HTML page that needs no other file, with PNG, PDF and CSV beside it."""
 
 import base64
-import html
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
 from replay.disk import storage
 from runner import cli
-from runner.output import plot_style, spreadsheet
-from runner.reporting import atari100k, figures, runs_csv, tables
-from runner.reporting.report import Report
-from runner.reporting.runs import RETURNS
+from runner.output import console, plot_style, spreadsheet
+from runner.reporting import atari100k, figures, paths, runs_csv, scores, tables
+from runner.reporting.comparison import Comparison, Score
+from runner.reporting.report import Curve, Report
+from runner.reporting.run_scores import LEAST_TRAINING_EPISODES
+from runner.reporting.runs import EVALUATION, RETURNS, TRAINING
 from runner.reporting.scores import Estimate
 
 _DPI = 130
-_NOTES_SHOWN = 12
 _TABLES = {
     "curves.csv": tables.curves,
     "scores.csv": tables.scores,
@@ -30,41 +32,52 @@ _TABLES = {
 _FIGURE_FILE = re.compile(
     r".+_(by_(frames|steps|iterations|hours)|vs_.+|aggregates|profiles|improvement)\.(png|pdf)"
 )
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<link rel="icon" href="data:,">
-<title>Levodopa report</title>
-<style>
-  body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: white;
-         max-width: 76rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
-  h2 { margin-top: 2.5rem; border-bottom: 1px solid #ddd }
-  img { display: block; max-width: 100%; margin: 1rem 0 }
-  table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-  th, td { padding: .25rem 1.2rem .25rem 0; text-align: left; vertical-align: top;
-           border-bottom: 1px solid #eee; white-space: pre-line; overflow-wrap: break-word }
-  aside { background: #fff8e6; padding: .1rem 1rem; margin: 1.5rem 0; border-radius: 4px }
-</style>
-"""
-_METHOD = (
-    "Bands and brackets are 95% bootstrap intervals over seeds, drawn within each game. With few "
-    "seeds they are too narrow, and with one there is none."
-)
+_SCORE_OF_A_RUN = {
+    EVALUATION: "A run's score is the mean of its evaluation's episodes.",
+    TRAINING: "A run's score is the mean of its latest training episodes: those of one iteration, "
+    f"or of as many as give {LEAST_TRAINING_EPISODES}. The agent was still learning during them.",
+}
 _100K_SCORE = (
-    "A run's score is the mean of its final evaluation. Published agents are on the same games. "
-    "Their figures are means of each game, which give no interval, and no IQM on fewer than all 26."
+    "Published agents are on the same games. Their figures are means of each game, which give no "
+    "interval, and no IQM on fewer than all 26."
 )
 _NOT_100K_SCORE = (
-    "These are not scores of Atari 100k, which are evaluation returns after 100,000 steps. "
-    "Do not set them beside published ones."
+    "These are not scores of Atari 100k, which are evaluation returns after 100,000 steps under "
+    "its own protocol."
 )
 _ATARI5 = (
     "Human-normalised, by the regression of Aitchison et al. (2022) on five games. Its own error, "
     "about 10% on the published agents that it was fitted to, is not in the interval."
 )
+_LOWER_BOUNDS = (
+    "A triangle or \N{GREATER-THAN OR EQUAL TO} marks a lower bound: in some seed, one state has "
+    "a direction of the features to itself, and more states would raise the value."
+)
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+class Image(NamedTuple):
+    title: str
+    width: int  # In CSS pixels.
+    png: str  # In base 64.
+
+
+class Block(NamedTuple):
+    """A part of a section. The template shows whichever of these it has, in this order."""
+
+    title: str = ""
+    text: str = ""
+    table: Table | None = None
+    images: Sequence[Image] = ()
+
+
+class Section(NamedTuple):
+    title: str
+    blocks: list[Block]
 
 
 def write(
@@ -84,125 +97,175 @@ def write(
         )
         for y, x in plots
     }
+    shorten = paths.shortener(report.paths)
     written = dict(_TABLES)
     if any(comparison.is_100k_score for comparison in report.comparisons.values()):
         written["atari_100k.csv"] = tables.atari_100k
     for name, table in written.items():
-        storage.write_text(page.with_name(name), spreadsheet.as_csv(table(report)))
-    body = "\n".join(_body(report, page.parent, axis, asked))
-    storage.write_text(page, f"{_HEAD}{body}\n</html>\n")
-    drawn = {cli.file_name(html.unescape(title)) for title in re.findall('<img alt="(.*?)"', body)}
-    figures_there = (path for path in page.parent.iterdir() if _FIGURE_FILE.fullmatch(path.name))
+        rows = ([shorten(c) if isinstance(c, str) else c for c in row] for row in table(report))
+        storage.write_text(page.with_name(name), spreadsheet.as_csv(rows))
+
+    folder = page.parent
+    # Evaluation leads, as it measures the weights that a run ended with.
+    kinds = [comparison.kind for comparison in report.comparisons.values()]
+    order = dict.fromkeys([*([EVALUATION] if EVALUATION in kinds else []), *report.curves])
+    sections = [_section(report, series, folder, axis) for series in order]
+    sections += [
+        Section(title, [Block(images=[_image(figure, folder, title)])])
+        for title, figure in asked.items()
+    ]
+    groups = [
+        (g.label, len(g.games), len(g.runs), "\n".join(map(" = ".join, g.settings.items())))
+        for g in report.groups
+    ]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    html = environment.get_template("report.html.jinja").render(
+        sections=sections,
+        groups=Table(("Group", "Games", "Runs", "Settings that differ"), groups),
+        notes={topic: list(map(shorten, own)) for topic, own in report.notes_by_topic.items()},
+    )
+    storage.write_text(page, html)
+    images = [image for s in sections for block in s.blocks for image in block.images if image]
+    drawn = {cli.file_name(image.title) for image in images}
+    figures_there = (path for path in folder.iterdir() if _FIGURE_FILE.fullmatch(path.name))
     return sorted(path.name for path in figures_there if path.stem not in drawn)
 
 
-def _body(
-    report: Report, folder: Path, axis: figures.Axis, asked: dict[str, Figure]
-) -> Iterator[str]:
-    yield _element("h1", "Levodopa report") + _element("p", _METHOD)
-    yield _table(
-        ("Group", "Games", "Runs", "Settings that differ"),
-        (
-            (g.label, len(g.games), len(g.runs), "\n".join(map(" = ".join, g.settings.items())))
-            for g in report.groups
-        ),
-    )
-    if notes := report.notes:
-        yield f"<aside>{_list(notes[:_NOTES_SHOWN])}"
-        if rest := notes[_NOTES_SHOWN:]:
-            yield f"<details>{_element('summary', f'{len(rest):,} more')}{_list(rest)}</details>"
-        yield "</aside>"
-    # A benchmark's score leads, so that no training return is taken for it.
-    leading = [c.kind for c in report.comparisons.values() if c.is_100k_score]
-    for series in dict.fromkeys([*leading, *report.curves]):
-        yield _element("h2", series[0].upper() + series[1:])
-        for title, comparison in report.comparisons.items():
-            if comparison.kind == series:
-                yield from _comparison(report, title, folder)
-        if series in RETURNS:
-            yield _element("h3", "Each game")
-        curves = [
-            curve for by_group in report.curves[series].values() for curve in by_group.values()
-        ]
-        wanted: list[figures.Axis] = [axis, "hours"] if series in RETURNS else [axis]
-        known = [a for a in wanted if any(np.isfinite(getattr(c, a)).any() for c in curves)]
-        for against in dict.fromkeys(known if axis in known else ["frames", *known]):
-            yield _image(figures.curves(report, series, against), folder, f"{series} by {against}")
-    for title, figure in asked.items():
-        yield _element("h2", title) + _image(figure, folder, title)
+def _section(report: Report, series: str, folder: Path, axis: figures.Axis) -> Section:
+    """All that the page shows of one kind of return, or of one diagnostic."""
+    blocks = [
+        block
+        for title, comparison in report.comparisons.items()
+        if comparison.kind == series
+        for block in _comparison(report, title, folder)
+    ]
+    by_game = report.curves.get(series, {})
+    curves = [curve for by_group in by_game.values() for curve in by_group.values()]
+    wanted: list[figures.Axis] = [axis, "hours"] if series in RETURNS else [axis]
+    axes = [a for a in wanted if any(np.isfinite(getattr(c, a)).any() for c in curves)]
+    if not all(np.isfinite(getattr(curve, axis)).any() for curve in curves):
+        axes.append("iterations")  # Every curve has them.
+    images = [
+        _image(figures.curves(report, series, against), folder, f"{series} by {against}")
+        for against in dict.fromkeys(axes)
+    ]
+    if series in RETURNS:
+        return Section(series.capitalize(), [*blocks, Block("Curves", images=images)])
+    has_bounds = any(curve.is_lower_bound.any() for curve in curves)
+    last_values = {
+        game: {label: _last_value(curve) for label, curve in by_group.items()}
+        for game, by_group in by_game.items()
+    }
+    text = f"The table has each curve's last point. {_LOWER_BOUNDS if has_bounds else ''}"
+    return Section(series, [Block("", text, _by_game(report, last_values), images)])
 
 
-def _comparison(report: Report, title: str, folder: Path) -> Iterator[str]:
+def _comparison(report: Report, title: str, folder: Path) -> Iterator[Block]:
     comparison = report.comparisons[title]
+    if not comparison.by_game:
+        return
+    benchmark, scale = comparison.benchmark, comparison.normalisation
+    name = ", ".join(filter(None, [benchmark[0].upper() + benchmark[1:], comparison.protocol]))
+    if comparison.iterations is None:
+        name += f", after {comparison.frames:,.0f} frames"
+    else:
+        name += f", after {console.counted(comparison.iterations, 'iteration')}"
+    text = [_SCORE_OF_A_RUN[comparison.kind]]
+    if benchmark == atari100k.NAME:
+        text.append(_100K_SCORE if comparison.is_100k_score else _NOT_100K_SCORE)
+    if not scale.anchors:
+        text.append(scale.statement)
+    yield Block(name, " ".join(text), _scores_by_game(report, comparison))
     if comparison.aggregates:
-        scale = comparison.normalisation
-        yield _element("h3", comparison.benchmark[0].upper() + comparison.benchmark[1:])
-        games = f"{len(comparison.games)} game(s): {', '.join(comparison.games)}"
-        basis = f"{scale.name.capitalize()}, after {comparison.frames:,.0f} frames, on {games}."
-        yield _element("p", f"{basis} {scale.statement}")
-        if comparison.benchmark == atari100k.NAME:
-            yield _element("p", _100K_SCORE if comparison.is_100k_score else _NOT_100K_SCORE)
+        games = f"{console.counted(len(comparison.games), 'game')}: {', '.join(comparison.games)}"
         names = list(next(iter(comparison.aggregates.values())))
-        rows = [*comparison.aggregates.items(), *comparison.published.items()]
-        yield _table(
-            ("Group", *names),
-            ((label, *(_text(own[n]) if n in own else "" for n in names)) for label, own in rows),
+        rows = [
+            (label, *(_estimate(own[n], ".3f") if n in own else "" for n in names))
+            for label, own in (comparison.aggregates | comparison.published).items()
+        ]
+        yield Block(
+            "Aggregates",
+            f"{scale.name[0].upper()}{scale.name[1:]} scores on {games}. {scale.statement}",
+            Table(("Group", *names), rows),
+            [_image(figures.aggregates(report, title), folder, f"{title} aggregates")],
         )
-        yield _image(figures.aggregates(report, title), folder, f"{title} aggregates")
-    if comparison.is_100k_score and comparison.finals:
-        yield _element("h3", "Raw scores: mean \N{PLUS-MINUS SIGN} standard deviation (runs)")
-        yield _beside_published(report)
+    if comparison.is_100k_score:
+        heading = "Raw scores: mean \N{PLUS-MINUS SIGN} standard deviation (runs)"
+        yield Block(heading, table=_beside_published(report, comparison))
     if comparison.atari5:
-        yield _element("h3", tables.ATARI5) + _element("p", _ATARI5)
-        yield _table(("Group", "estimate"), ((n, _text(e)) for n, e in comparison.atari5.items()))
-    if comparison.profiles:
-        yield _element("h3", "Performance profiles")
-        yield _image(figures.profiles(report, title), folder, f"{title} profiles")
+        estimates = [(label, _estimate(e, ".3f")) for label, e in comparison.atari5.items()]
+        yield Block(tables.ATARI5, _ATARI5, Table(("Group", "estimate"), estimates))
     if comparison.improvements:
-        yield _element("h3", "Probability of improvement")
-        yield _image(figures.improvements(report, title), folder, f"{title} improvement")
+        image = _image(figures.improvements(report, title), folder, f"{title} improvement")
+        yield Block("Probability of improvement", images=[image])
+    if comparison.profiles:
+        image = _image(figures.profiles(report, title), folder, f"{title} profiles")
+        yield Block("Performance profiles", images=[image])
 
 
-def _beside_published(report: Report) -> str:
-    _, *rows = tables.atari_100k(report)
+def _scores_by_game(report: Report, comparison: Comparison) -> Table:
     cells: dict[str, dict[str, str]] = {}
-    for game, label, mean, std, runs in rows:
+    for label, by_game in comparison.by_game.items():
+        for game, seeds in by_game.items():
+            cells.setdefault(game, {})[label] = _game_score(seeds)
+    return _by_game(report, dict(sorted(cells.items())))
+
+
+def _game_score(seeds: list[Score]) -> str:
+    """A group's mean score on one game, and below it the runs and episodes that it rests on."""
+    mean = scores.mean_curve(np.array([[seed.value] for seed in seeds]))
+    basis = [console.counted(len(seeds), "run")]
+    if counts := [seed.episodes for seed in seeds if seed.episodes]:
+        fewest = "" if min(counts) == max(counts) else f"{min(counts):,} to "
+        basis[0] += f" of {fewest}{console.counted(max(counts), 'episode')}"
+    if diverged := [seed.value for seed in seeds if seed.has_diverged]:
+        basis.append(f"{len(diverged)} diverged and scored {diverged[0]:,.6g}")
+    digits = ",.2f" if abs(mean.value[0]) < 10 else ",.1f"
+    return f"{_estimate(Estimate(*(part[0] for part in mean)), digits)}\n{', '.join(basis)}"
+
+
+def _last_value(curve: Curve) -> str:
+    last = Estimate(*(part[-1] for part in curve.mean))
+    digits = ",.0f" if abs(last.value) >= 100 else ".3g"
+    if curve.is_lower_bound[-1]:
+        return f"\N{GREATER-THAN OR EQUAL TO} {last.value:{digits}}"
+    return _estimate(last, digits)
+
+
+def _beside_published(report: Report, comparison: Comparison) -> Table:
+    cells: dict[str, dict[str, str]] = {}
+    for game, label, mean, std, runs in tables.atari_100k_scores(comparison):
         spread = "" if math.isnan(std) else f" \N{PLUS-MINUS SIGN} {std:,.1f}"
         cells.setdefault(game, {})[label] = f"{mean:,.1f}{spread} ({runs})"
+    return _by_game(report, cells)
+
+
+def _by_game(report: Report, cells: dict[str, dict[str, str]]) -> Table:
+    """A table of `cells`, which are by game and then by group. Its longer side runs down."""
     order = dict.fromkeys([*(group.label for group in report.groups), *atari100k.published()])
     labels = [label for label in order if any(label in own for own in cells.values())]
-    return _table(
-        ("Game", *labels),
-        ((game, *(own.get(n, "") for n in labels)) for game, own in cells.items()),
-    )
+    if len(labels) > len(cells):
+        rows = [(n, *(own.get(n, "") for own in cells.values())) for n in labels]
+        return Table(("Group", *cells), rows)
+    rows = [(game, *(own.get(n, "") for n in labels)) for game, own in cells.items()]
+    return Table(("Game", *labels), rows)
 
 
-def _image(figure: Figure, folder: Path, title: str) -> str:
-    """An <img> that holds the figure, which is also saved beside the page."""
+def _image(figure: Figure, folder: Path, title: str) -> Image:
+    """Saves the figure beside the page, and returns it for the page itself."""
     path = folder / f"{cli.file_name(title)}.png"
     with figures.styled():
         plot_style.save(figure, path, _DPI)
-    source = f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
-    return (
-        f'<img alt="{html.escape(title)}" width="{100 * figure.get_figwidth():.0f}" src="{source}">'
-    )
+    width = round(100 * figure.get_figwidth())
+    return Image(title, width, base64.b64encode(path.read_bytes()).decode())
 
 
-def _text(estimate: Estimate) -> str:
-    value, low, high = estimate
-    return f"{value:.3f}" if math.isnan(low) else f"{value:.3f} [{low:.3f}, {high:.3f}]"
-
-
-def _element(tag: str, text: object) -> str:
-    """An HTML element. All text goes through here, and so is escaped."""
-    return f"<{tag}>{html.escape(str(text))}</{tag}>"
-
-
-def _list(items: Iterable[str]) -> str:
-    return "<ul>" + "\n".join(_element("li", item) for item in items) + "</ul>"
-
-
-def _table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
-    lines = [[_element("th", title) for title in header]]
-    lines += [[_element("td", cell) for cell in row] for row in rows]
-    return "<table>" + "\n".join(f"<tr>{''.join(line)}</tr>" for line in lines) + "</table>"
+def _estimate(estimate: Estimate, digits: str) -> str:
+    value, low, high = (format(number, digits) for number in estimate)
+    return value if math.isnan(estimate.low) else f"{value} [{low}, {high}]"

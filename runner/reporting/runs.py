@@ -8,15 +8,16 @@ import numpy as np
 from replay.disk.storage import Tree
 from runner.envs.game_names import ROM_IDS
 from runner.reporting import atari100k
+from runner.reporting.normalisation import MINATAR_DQN
 
 TRAINING, EVALUATION = "training return", "evaluation return"
 RETURNS = {TRAINING: "train_average_return", EVALUATION: "eval_average_return"}
-ATARI, OTHER = "Atari", "other environments"  # With Atari 100k, the benchmarks.
+ATARI, MINATAR, OTHER = "Atari", "MinAtar", "other environments"
+BENCHMARKS = (ATARI, atari100k.NAME, MINATAR, OTHER)
 AXES = ("frames", "steps", "iterations", "hours")
-NOT_STARTED = "has not started."
 UNSET = "unset"
+OWN_FOLDER, PARENT_FOLDER = "run.folder", "parent.parent_folder"  # Keys of `Run.provenance`.
 PATHS = ("Runner.replay_dir", "Runner.init_from")  # Each game and seed may have its own.
-PROTOCOL_FRAMES = 1_000_000  # In an iteration.
 STANDARD_PROTOCOL = {
     "sticky_actions": True,
     "terminal_on_life_loss": False,
@@ -31,13 +32,15 @@ STANDARD_PROTOCOL = {
 Diagnostics = dict[str, dict[str, np.ndarray]]
 
 IN_TRAINING = "in training"
-PLASTICITY_PROBE = "the plasticity probe"
+DRAWN_DIAGNOSTICS = ("coherence_q99", "coherence", "srank", "dormant_ratio_0.1", "plasticity")
 
 # A run that "succeeded" stopped early, at its successful_score.
 State = Literal["finished", "succeeded", "unfinished", "diverged", "unknown"]
 
 
-class Fork(NamedTuple):
+class BranchPoint(NamedTuple):
+    """Where a run was forked from its parent, and what the fork changed."""
+
     iteration: int  # The last that it shares with its parent.
     parent_seed: int
     changes: dict[str, tuple[str, str]]  # The parent's value and its own, of each setting.
@@ -45,35 +48,66 @@ class Fork(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    source: str
+    source: str  # Its folder or file, as the user gave it.
     agent: str
     game: str  # A bare name of an Atari game only for that game, alone and in its usual mode.
-    frames: np.ndarray  # [iterations]: by the end of each.
-    steps: np.ndarray  # As frames. NaN where it is not known.
-    hours: np.ndarray  # As steps.
-    series: dict[str, np.ndarray]  # Its returns and diagnostics, as hours. Empty if it has none.
+    frames: np.ndarray  # [iterations]: by the end of each. NaN where it is not known.
+    steps: np.ndarray  # As frames.
+    hours: np.ndarray  # As frames.
+    returns: dict[str, np.ndarray]  # Each iteration's mean, as frames, by kind such as TRAINING.
     seed: int | None = None
     settings: dict[str, str] = dataclasses.field(default_factory=dict)
     protocol: Tree = dataclasses.field(default_factory=dict)  # Empty if it is not known.
     is_published: bool = False
     state: State = "unknown"
+    # By kind of return: how many episodes ended in each iteration, as frames.
+    episodes: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    planned_returns: tuple[str, ...] = ()  # The kinds that its settings ask for.
+    worst_score: float | None = None  # What it counts as, if it diverged.
     modules: dict[str, str] = dataclasses.field(default_factory=dict)  # Checksums of users' code.
     inputs: dict[str, str] = dataclasses.field(default_factory=dict)  # Where its data came from.
-    scalars: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Logged, as hours.
+    scalars: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Logged, as frames.
     diagnostics: Diagnostics = dataclasses.field(default_factory=dict)
+    probes: dict[str, Tree] = dataclasses.field(default_factory=dict)  # Of plasticity, by origin.
     preset: str | None = None
     name: str | None = None  # The user's own, for its group.
-    fork: Fork | None = None
+    forks: tuple[BranchPoint, ...] = ()  # Those of its ancestors, oldest first, and then its own.
+    # What sets its group apart where its settings cannot, such as the game before a fork.
+    provenance: dict[str, str] = dataclasses.field(default_factory=dict)
     tasks: tuple[str, ...] = ()  # Of each iteration, if the run is to play several.
     is_atari_100k: bool = False
-    evaluation_episodes: tuple[int, ...] = ()  # How many each iteration played.
 
     @property
     def benchmark(self) -> str:
         """Runs of different benchmarks are never pooled or compared."""
         if self.game not in ROM_IDS:
-            return OTHER
+            return MINATAR if self.game in MINATAR_DQN.anchors else OTHER
         return atari100k.NAME if self.is_atari_100k else ATARI
+
+    @property
+    def series(self) -> dict[str, np.ndarray]:
+        """The returns [iterations] and diagnostics [iterations + 1] that every report draws."""
+        return self.returns | {
+            # Plasticity is fitted on only the first of the states.
+            f"{name} {origin}".replace("plasticity on", "plasticity on some of"): measures[name]
+            for name in DRAWN_DIAGNOSTICS
+            for origin, measures in self.diagnostics.items()
+            if name in measures
+        }
+
+    @property
+    def has_results(self) -> bool:
+        """A divergence is a result, even if it came before the first return."""
+        return bool(self.series) or self.state == "diverged"
+
+    @property
+    def counts_frames(self) -> bool:
+        """Some of Dopamine's logs do not say how long an iteration was."""
+        return bool(np.isfinite(self.frames).all())
+
+    @property
+    def fork(self) -> BranchPoint | None:
+        return self.forks[-1] if self.forks else None
 
     @property
     def first_iteration(self) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from replay.disk.storage import PathLike
 from runner.config.resolved_config import comparable
-from runner.reporting.groups import Group
+from runner.reporting.grouping.groups import Group
 from runner.reporting.measures import ABOUT_A_RUN, ABOUT_AN_ITERATION, Measures
 from runner.reporting.report import Report, load_report
 from runner.reporting.runs import Run
@@ -20,7 +20,7 @@ _AGENT = "create_agent.agent_name"
 def run_table(source: Report | Iterable[PathLike]) -> list[dict[str, Any]]:
     """The rows of runs.csv, for a report or for folders of runs. `pandas.DataFrame` takes them.
 
-    All have the same keys. A number that is not known is NaN, and anything else None.
+    All rows have the same keys. A number that is not known is NaN, and anything else None.
     """
     header, *rows = table(source if isinstance(source, Report) else load_report(source))
     return [dict(zip(header, row, strict=True)) for row in rows]
@@ -29,7 +29,7 @@ def run_table(source: Report | Iterable[PathLike]) -> list[dict[str, Any]]:
 def table(report: Report) -> Iterator[tuple[Any, ...]]:
     """A header, and a row for each iteration of each run but the published ones."""
     measures = Measures(report.groups)
-    own = [(group, run) for group in report.groups for run in group.runs if not run.is_published]
+    own = [(g, run) for g in report.groups for run in g.runs if not run.is_published]
     names = list(dict.fromkeys(name for _, run in own for name in measures.columns(run)))
     varying = _varying_settings(report.groups)
     yield *ABOUT_A_RUN, *ABOUT_AN_ITERATION, *varying, *names
@@ -60,4 +60,5 @@ def _varying_settings(groups: list[Group]) -> list[str]:
         for name, value in _settings(group.runs[0]).items():
             values[name].add(comparable(value))
     splitting = {name for group in groups for name in group.settings}
+    splitting |= {name for g in groups for fork in g.runs[0].forks for name in fork.changes}
     return [name for name, found in values.items() if len(found) > 1 or name in splitting]

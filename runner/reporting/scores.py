@@ -1,6 +1,6 @@
 """Statistics over games and seeds, as Agarwal et al. (2021) advise.
 
-Scores are one sequence of seeds for each game, and games may differ in their number of seeds.
+Scores are one sequence of seeds for each game, and each game weighs the same, however many it has.
 An interval is the middle 95% of a bootstrap that draws seeds within each game. One seed shows
 nothing of the spread, so unless every game has two, there is no interval.
 """
@@ -46,21 +46,37 @@ def human_normalised(game: str, scores: npt.ArrayLike) -> np.ndarray:
     return (np.asarray(scores, float) - random) / (human - random)
 
 
+def _run_weights(games: _Games) -> np.ndarray:
+    """The weight [runs] of each run, such that a game with more seeds weighs no more."""
+    counts = [seeds.shape[1] for seeds in games]
+    return np.repeat(1 / (len(games) * np.array(counts)), counts)
+
+
 def _interquartile_mean(games: _Games) -> np.ndarray:
-    ordered = np.sort(np.hstack(games), axis=1)
-    cut = ordered.shape[1] // 4
-    return ordered[:, cut : ordered.shape[1] - cut].mean(axis=1)
+    """With as many seeds on each game, this is scipy's `trim_mean(runs, 0.25)`."""
+    pooled, weights = np.hstack(games), _run_weights(games)
+    order, cut = np.argsort(pooled, axis=1), (len(weights) // 4) / len(weights)
+    ends = np.clip(np.cumsum(weights[order], axis=1), cut, 1 - cut)
+    kept = np.diff(ends, axis=1, prepend=cut).round(14)  # A trimmed run weighs exactly nothing.
+    ordered = np.take_along_axis(pooled, order, axis=1)
+    middle = ordered[:, [len(weights) // 2]]  # Equal scores then give exactly that score.
+    return middle[:, 0] + np.average(ordered - middle, axis=1, weights=kept)
 
 
 def _game_means(games: _Games) -> np.ndarray:
     return np.array([seeds.mean(axis=1) for seeds in games])
 
 
+def _median(games: _Games) -> np.ndarray:
+    """The median of the games' means, or on a single game the median of its runs."""
+    return np.median(games[0], axis=1) if len(games) == 1 else np.median(_game_means(games), axis=0)
+
+
 AGGREGATES: dict[str, Callable[[_Games], np.ndarray]] = {
     "IQM": _interquartile_mean,
-    "median": lambda games: np.median(_game_means(games), axis=0),
+    "median": _median,
     "mean": lambda games: _game_means(games).mean(axis=0),
-    "optimality gap": lambda games: 1 - np.minimum(np.hstack(games), 1).mean(axis=1),
+    "optimality gap": lambda games: 1 - _game_means([np.minimum(g, 1) for g in games]).mean(axis=0),
 }
 
 
@@ -86,9 +102,10 @@ def atari5_median(scores: Scores, *, repetitions: int = REPETITIONS) -> Estimate
 def performance_profile(
     scores: Scores, thresholds: npt.ArrayLike, *, repetitions: int = REPETITIONS
 ) -> Estimate:
-    """The fraction of runs that score above each threshold."""
-    pooled = np.hstack(_resampled(scores, repetitions))
-    fractions = [(pooled > threshold).mean(axis=1) for threshold in np.ravel(thresholds)]
+    """The fraction of runs that score above each threshold, averaged over the games."""
+    games = _resampled(scores, repetitions)
+    pooled, weights = np.hstack(games), _run_weights(games)
+    fractions = [((pooled > threshold) @ weights).round(12) for threshold in np.ravel(thresholds)]
     return _estimate(np.transpose(fractions), scores)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from runner.reporting import atari100k
+from runner.reporting.comparison import Comparison
 from runner.reporting.normalisation import HUMAN
 from runner.reporting.report import Report
 
@@ -15,28 +16,31 @@ _INTERVAL = ("value", "low", "high")
 
 
 def curves(report: Report) -> Rows:
-    yield "series", "game", "group", "iteration", "frames", "hours", "seeds", *_INTERVAL, "steps"
+    place = "series", "game", "group", "iteration", "frames", "hours", "seeds"
+    yield *place, *_INTERVAL, "steps", "is_lower_bound"
     for series, by_game in report.curves.items():
         for game, by_group in by_game.items():
-            for label, (*columns, mean, steps) in by_group.items():
-                points = zip(*(column.tolist() for column in (*columns, *mean, steps)), strict=True)
+            for label, (*places, mean, steps, is_lower_bound) in by_group.items():
+                columns = *places, *mean, steps, is_lower_bound.astype(int)
+                points = zip(*(column.tolist() for column in columns), strict=True)
                 yield from ((series, game, label, *point) for point in points)
 
 
 def scores(report: Report) -> Rows:
-    released = "series", "game", "group", "seed", "frames", "score", "human_normalised", "run"
-    yield *released, "normalised", "benchmark"
+    score = "series", "game", "group", "seed", "frames", "score", "human_normalised", "run"
+    yield *score, "normalised", "benchmark", "episodes", "first_frames", "diverged", "compared"
     for title, comparison in report.comparisons.items():
         for final in comparison.finals:
             run, value = final.run, final.value
             human = HUMAN.apply(run.game, value) if run.game in HUMAN.anchors else None
             row = title, run.game, final.group, run.seed, final.frames, value, human, run.source
-            yield *row, final.normalised, comparison.benchmark
+            basis = final.episodes, final.first_frames, int(final.has_diverged)
+            yield *row, final.normalised, comparison.benchmark, *basis, int(final.is_compared)
 
 
 def aggregates(report: Report) -> Rows:
-    released = "series", "measure", "group", "against", "frames", "games", *_INTERVAL
-    yield *released, "normalisation", "benchmark"
+    estimated = "series", "measure", "group", "against", "frames", "games", *_INTERVAL
+    yield *estimated, "normalisation", "benchmark"
     for title, comparison in report.comparisons.items():
         basis = comparison.frames, len(comparison.games)
         scale = comparison.normalisation.name, comparison.benchmark
@@ -60,10 +64,15 @@ def profiles(report: Report) -> Rows:
 def atari_100k(report: Report) -> Rows:
     """Each game's raw scores, of the groups and then of the published agents."""
     yield "game", "group", "mean", "std", "runs"
+    scored = [each for each in report.comparisons.values() if each.is_100k_score]
+    yield from dict.fromkeys(row for each in scored for row in atari_100k_scores(each))
+
+
+def atari_100k_scores(comparison: Comparison) -> Rows:
+    """One comparison's rows of `atari_100k`, without a header."""
     by_game: dict[str, dict[str, list[float]]] = {}
-    for comparison in report.comparisons.values():
-        for final in comparison.finals if comparison.is_100k_score else ():
-            by_game.setdefault(final.run.game, {}).setdefault(final.group, []).append(final.value)
+    for final in comparison.finals:
+        by_game.setdefault(final.run.game, {}).setdefault(final.group, []).append(final.value)
     for game, by_group in sorted(by_game.items()):
         for label, seeds in by_group.items():
             spread = statistics.stdev(seeds) if len(seeds) > 1 else math.nan

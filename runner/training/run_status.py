@@ -1,4 +1,4 @@
-"""How far a run is, in words."""
+"""The lines in which a run tells its progress on the console."""
 
 import collections
 import math
@@ -31,19 +31,27 @@ class RunStatus:
         spent, budget = phase.rule.spent, max(phase.rule.budget, 1)
         rate = self._rates[phase.name] = self._recent_rate(phase, phase.rule.steps)
 
-        key = f"{phase.name}_episode_returns"
-        earlier = [score for row in self._rows[-_RECENT_EPISODES:] for score in row[key]]
-        recent = (earlier + phase.rule.episodes().returns)[-_RECENT_EPISODES:]
+        recent = phase.rule.episodes().returns
+        if phase is self._training:  # An earlier evaluation was of other weights.
+            recent = (self._earlier_training_returns() + recent)[-_RECENT_EPISODES:]
+        episodes = console.counted(len(recent), "episode")
         parts = [
             f"Iteration {len(self._rows)}: {phase.name} {spent:,}/{budget:,}",
             f"{rate:,.0f} steps/s",
-            f"return {np.mean(recent):.1f}" if recent else "no return yet",
+            f"return {np.mean(recent):.1f} over {episodes}" if recent else "no return yet",
             self._time_left(rate),
         ]
         return min(spent / budget, 1.0), ", ".join(parts)
 
+    def _earlier_training_returns(self) -> list[float]:
+        """The returns of the latest finished iterations, since the last switch of tasks."""
+        plan, done = self._plan, len(self._rows)
+        first = done - done % plan.iterations_per_task if len(set(plan.tasks)) > 1 else 0
+        rows = self._rows[max(first, done - _RECENT_EPISODES) :]
+        return [score for row in rows for score in row["train_episode_returns"]]
+
     def _recent_rate(self, phase: Phase, steps: int) -> float:
-        """Steps/s over the last few seconds, since they are far faster before learning starts."""
+        """The phase's steps/s in the last seconds. It is far faster before learning starts."""
         if self._sampled != (current := (len(self._rows), phase.name)):
             self._sampled, self._samples = current, collections.deque([(0.0, 0)])
         while len(self._samples) > 1 and phase.seconds - self._samples[1][0] > _RECENT_SECONDS:
@@ -53,7 +61,7 @@ class RunStatus:
         return (steps - steps_then) / (phase.seconds - then)
 
     def _time_left(self, current_rate: float) -> str:
-        """Evaluation is far faster than training, so it counts only once it has been timed."""
+        """Estimates the time left. Evaluation counts only once its own speed has been measured."""
         plan, done = self._plan, len(self._rows)
         steps = self._left(self._training, plan.training_steps, plan.num_iterations - done)
         seconds = steps / (self._rate(self._training) or current_rate)
@@ -68,7 +76,7 @@ class RunStatus:
         return turns * budget - min(phase.rule.spent if phase.rule else 0, budget)
 
     def _rate(self, phase: Phase) -> float | None:
-        """The latest steps/s that is known of it."""
+        """The phase's latest known speed, in steps/s."""
         recorded = (row[f"{phase.name}_steps_per_second"] for row in reversed(self._rows))
         return self._rates.get(phase.name) or next(filter(None, recorded), None)
 
@@ -79,7 +87,7 @@ class RunStatus:
 
 
 def summary(row: Tree) -> str:
-    """One line for a finished iteration."""
+    """Sums up a finished iteration in one line, given its row of metrics.jsonl."""
     parts = [console.counted(row["agent_steps"], "step")]
     for name in ("train", "eval"):
         if (rate := row[f"{name}_steps_per_second"]) is not None:

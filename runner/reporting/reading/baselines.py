@@ -1,5 +1,6 @@
 """The published runs that --baselines names."""
 
+import dataclasses
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -10,10 +11,13 @@ from replay.errors import DamagedFileError, MissingFileError
 from runner.compat import published
 from runner.envs.game_names import ROM_IDS, find_game
 from runner.reporting.normalisation import game_key
-from runner.reporting.runs import PROTOCOL_FRAMES, STANDARD_PROTOCOL, Run
+from runner.reporting.notes import Notes, Topic
+from runner.reporting.runs import STANDARD_PROTOCOL, TRAINING, Run
+
+_FRAMES_PER_ITERATION = 1_000_000  # The format's unit, as in Dopamine's Atari protocol.
 
 
-def find(paths: Iterable[Path], played: Collection[str], notes: list[str]) -> list[Run]:
+def find(paths: Iterable[Path], played: Collection[str], notes: Notes) -> list[Run]:
     """The runs in these files and folders: those of the games `played`, if there are any."""
     files: list[list[Run]] = []
     named = []
@@ -28,30 +32,30 @@ def find(paths: Iterable[Path], played: Collection[str], notes: list[str]) -> li
 
     runs: list[Run] = []
     seen: set[tuple[str, str, bytes]] = set()
+    spellings: dict[str, str] = {}
     for file in files:  # One may be named twice, or be there in both formats.
-        keys = [(r.agent, r.game, r.series["training return"].round(3).tobytes()) for r in file]
-        runs += [run for run, key in zip(file, keys, strict=True) if key not in seen]
+        keys = [(r.agent.casefold(), r.game, r.returns[TRAINING].round(3).tobytes()) for r in file]
+        runs += [
+            dataclasses.replace(run, agent=spellings.setdefault(key[0], run.agent))
+            for run, key in zip(file, keys, strict=True)
+            if key not in seen
+        ]
         seen.update(keys)
     if any(run.game in played for run in runs):
         runs = [run for run in runs if run.game in played]
-        notes += [
-            f"Left out: {file[0].source} is of no game that the runs played. "
-            "A column Game, or else the file's name, tells the game."
-            for file in named
-            if not any(run.game in played for run in file)
-        ]
-    if tables := sorted({run.source for run in runs if not run.protocol}):
-        notes.append(f"Taken for training returns, 1M frames an iteration: {', '.join(tables)}.")
-    late = {run.source for run in runs if np.isnan(run.series["training return"][0])}
-    notes += [
-        f"{source} has no iteration 0. If it counts from 1, its points are drawn 1M frames late."
-        for source in sorted(late)
-    ]
+        for first, *_ in (file for file in named if not any(run.game in played for run in file)):
+            notes.add(
+                Topic.LEFT_OUT,
+                f"{first.source} is of no game that the runs played. "
+                "A column Game, or else the file's name, tells the game.",
+            )
+    if tables := ", ".join(sorted({run.source for run in runs if not run.protocol})):
+        notes.add(Topic.INPUTS, f"Read as training returns, at 1M frames an iteration: {tables}.")
     return runs
 
 
-def _read_folder(folder: Path, played: Collection[str], notes: list[str]) -> list[list[Run]]:
-    """The runs of each file."""
+def _read_folder(folder: Path, played: Collection[str], notes: Notes) -> list[list[Run]]:
+    """Reads a folder of published files, and returns the runs of each."""
     files = [
         path
         for path in sorted(folder.glob("[!.]*"))
@@ -70,18 +74,20 @@ def _read_folder(folder: Path, played: Collection[str], notes: list[str]) -> lis
             failures.append(error)
     if not runs:
         raise failures[0]
-    notes += [f"Left out: {error.message}" for error in failures]
+    for failure in failures:
+        notes.add(Topic.LEFT_OUT, failure.message)
     return runs
 
 
 def _read(path: Path, played: Collection[str]) -> list[Run]:
     named_game, variant = _game_and_variant(path)
+    is_dopamines = path.suffix.lower() == ".json"
     spelt = {game_key(game): game for game in played}
     runs = []
     for agent, own_game, returns in published.read(path):
         game = own_game or named_game
         game = find_game(game) or spelt.get(game_key(game), game)
-        frames = PROTOCOL_FRAMES * np.arange(1.0, len(returns) + 1)
+        frames = _FRAMES_PER_ITERATION * np.arange(1.0, len(returns) + 1)
         if np.isfinite(returns).any():
             runs.append(
                 Run(
@@ -91,8 +97,8 @@ def _read(path: Path, played: Collection[str]) -> list[Run]:
                     frames=frames,
                     steps=frames / (4 if game in ROM_IDS else 1),
                     hours=frames * np.nan,
-                    series={"training return": returns},
-                    protocol=STANDARD_PROTOCOL if path.suffix.lower() == ".json" else {},
+                    returns={TRAINING: returns},
+                    protocol=STANDARD_PROTOCOL if is_dopamines and game in ROM_IDS else {},
                     is_published=True,
                 )
             )
@@ -102,7 +108,7 @@ def _read(path: Path, played: Collection[str]) -> list[Run]:
 
 
 def _game_and_variant(path: Path) -> tuple[str, str]:
-    """Pong and Impala, for pong_Impala.json."""
+    """The game and the variant in a file's name: Pong and Impala for pong_Impala.json."""
     words = re.split(r"[\W_]+", path.stem)
     others = [word for word in words if word.lower() != "minatar"]
     if len(others) < len(words):  # Its games have Atari's names.

@@ -1,4 +1,4 @@
-"""What is read alike from our runs and from Dopamine's."""
+"""The reading that our runs and Dopamine's have in common."""
 
 import re
 from pathlib import Path
@@ -7,13 +7,10 @@ import numpy as np
 
 from replay.disk.storage import Tree
 from runner.reporting.reading import diagnostics
-from runner.reporting.runs import (
-    EVALUATION,
-    RETURNS,
-)
+from runner.reporting.runs import EVALUATION, RETURNS
 from runner.runs.metrics import columns, names_in
 
-_POSITIONS = ("iteration", "frames", "agent_steps")
+_NOT_SCALARS = ("iteration", "frames", "agent_steps", "evaluation_skipped")
 
 
 def scalars_of(rows: list[Tree], tasks: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
@@ -21,9 +18,9 @@ def scalars_of(rows: list[Tree], tasks: tuple[str, ...] = ()) -> dict[str, np.nd
     names = [
         name
         for name in names_in(rows)
-        if name not in (*RETURNS.values(), *_POSITIONS)
+        if name not in (*RETURNS.values(), *_NOT_SCALARS)
         and not diagnostics.is_diagnostic(name)
-        and all(type(row.get(name)) in (int, float, type(None)) for row in rows)
+        and all(type(row.get(name)) in (int, float, bool, type(None)) for row in rows)
     ]
     scalars = columns(rows, [*RETURNS.values(), *names])
     current = RETURNS[EVALUATION]
@@ -35,6 +32,7 @@ def scalars_of(rows: list[Tree], tasks: tuple[str, ...] = ()) -> dict[str, np.nd
 
 
 def returns(scalars: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The returns among the scalars, by kind, such as "evaluation return on Boxing"."""
     found = {kind: scalars[name] for kind, name in RETURNS.items() if name in scalars}
     prefix = f"{RETURNS[EVALUATION]}/"
     return found | {
@@ -51,4 +49,4 @@ def shared_part(path: Path, game: str | None) -> Path:
     if number := next((n for n in numbers if re.search(n, text, re.IGNORECASE)), None):
         text = re.sub(number, r"\1", text, flags=re.IGNORECASE)
     parts = re.sub(rf"[_-]?{name}", "", text, flags=re.IGNORECASE).split("/")
-    return Path(*(part.strip("_-") for part in parts))
+    return Path(path.anchor, *(part.strip("_-") for part in parts))

@@ -1,7 +1,10 @@
 """The diagnostics of a run: those logged in training, and those that `runner.coherence` found."""
 
+import collections
 import csv
+import dataclasses
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,80 +13,109 @@ from replay.disk.storage import Tree
 from replay.errors import UserError
 from runner.analysis.diagnostics import STATES_COLUMN
 from runner.analysis.results import FOLDER_NAME, Results
-from runner.analysis.table import CAVEATS
-from runner.config.plan import Plan
-from runner.reporting.runs import IN_TRAINING, PLASTICITY_PROBE, RETURNS, Diagnostics
+from runner.analysis.table import BOUND_COLUMNS
+from runner.reporting.notes import Notes, Topic
+from runner.reporting.runs import IN_TRAINING, RETURNS, Diagnostics, Run
 from runner.runs.metrics import column, columns, names_in
 
-_PLOTTED = ("coherence", "srank", "dormant_ratio_0.1", "plasticity")
-_NOT_MEASURES = ("iteration", *RETURNS.values())
+_NOT_MEASURES = ("iteration", "states_task", *RETURNS.values())
+_PINNING_LEVERAGE = 0.99
+
+
+class Analyses(NamedTuple):
+    """What `runner.coherence` found in one run."""
+
+    measures: Diagnostics
+    probes: dict[str, Tree]  # How plasticity was measured, by origin.
+    inputs: dict[str, str]  # Where each analysis took its states from.
 
 
 def is_diagnostic(name: str) -> bool:
     """Whether `feature_diagnostics` logs a scalar of this name."""
-    return name in ("coherence", "srank") or name.startswith("dormant_ratio_")
+    own = ("coherence", "srank", *BOUND_COLUMNS.values())
+    return name in own or name.startswith(("coherence_q99", "dormant_ratio_"))
 
 
-def read(
-    folder: Path, rows: list[Tree], notes: list[str], inputs: dict[str, str], logged_on: int
-) -> Diagnostics:
-    """What the metrics `rows` log, and what `runner.coherence` found.
+def logged(rows: list[Tree], setting: int | None, default: int | None) -> Diagnostics:
+    """The diagnostics in the metrics `rows`, apart for each number of states.
 
-    `logged_on` is the number of states of rows that do not give it.
-    `inputs` gains where each analysis took its states from.
+    `setting` is the run's Runner.diagnostic_states, and `default` that setting's default.
     """
     found, names = {}, list(filter(is_diagnostic, names_in(rows)))
-    for count in dict.fromkeys(row.get(STATES_COLUMN, logged_on) for row in rows):
-        own = [row if row.get(STATES_COLUMN, logged_on) == count else {} for row in rows]
-        if logged := columns([*own, {}], names):
-            states = "" if count == Plan.diagnostic_states else f" on {count:,} states"
-            found[f"{IN_TRAINING}{states}"] = logged
+    counts = [row.get(STATES_COLUMN, setting) for row in rows]
+    # The default may depend on the network, and the latest rows show what it came to.
+    usual = default or (next(filter(None, reversed(counts)), None) if setting is None else None)
+    for count in dict.fromkeys(counts):
+        own = [row if its == count else {} for row, its in zip(rows, counts, strict=True)]
+        if measures := columns([*own, {}], names):
+            states = "" if count in (None, usual) else f" on {count:,} states"
+            found[f"{IN_TRAINING}{states}"] = measures
+    return found
+
+
+def analysed(folder: Path, rows: list[Tree], task: str | None, notes: Notes) -> Analyses:
+    """Reads the analyses of a run whose metrics are `rows`. `task` is None if it has several."""
+    found, has_tasks = Analyses({}, {}, {}), task is None
     try:
         by_size = storage.numbered_files(folder / "coherence", FOLDER_NAME)
     except UserError as error:
-        notes.append(f"Left out: {error.message}")
+        notes.add(Topic.LEFT_OUT, error.message)
         return found
     for size, analysis in by_size.items():
         results = Results(analysis.parent, size, residual=False)
         path = results.path("diagnostics.csv")
         try:
-            if path.exists():
-                settings = results.settings()
-                source = settings.get("source", {})
-                is_random = settings.get("random") or "debug_mode" in source
-                states = f"{size:,} {'random states' if is_random else 'states'}"
-                if table := _read(path, rows, notes):
-                    names = [name for name in names_in(table) if name not in _NOT_MEASURES]
-                    found[f"on {states}"] = columns(table, names)
-                given = source.get("states") or source.get("replay_dir")
-                inputs[f"the analysis's {states}"] = given or "the run's own replay"
-                if probe := settings.get("plasticity"):
-                    method = ", ".join(f"{name}={value}" for name, value in probe.items())
-                    inputs[f"{PLASTICITY_PROBE} on {states}"] = method
-                if (overrides := settings.get("overrides")) and (folder / "run.json").exists():
-                    notes.append(f"Flagged: {path} was made with {'; '.join(overrides)}.")
+            if not (path.exists() and (measures := _measures(path, size, rows, notes))):
+                continue
+            settings = results.settings()
+            source = settings.get("source", {})
+            is_random = settings.get("random") or "debug_mode" in source
+            states = f"{size:,} {'random states' if is_random else 'states'}"
+            if has_tasks and not (is_random or settings.get("states_task")):
+                notes.add(Topic.LEFT_OUT, f"{path} names no task of the run. Analyse it again.")
+                continue
+            if not is_random and settings.get("states_task") not in (None, "", task):
+                states += f" of {settings['states_task']}"
+            origin = f"on {states}"
+            if (overrides := settings.get("overrides")) and (folder / "run.json").exists():
+                origin += f" with {'; '.join(overrides)}"
+            found.measures[origin] = measures
+            given = source.get("states") or source.get("replay_dir")
+            found.inputs[f"the analysis's {states}"] = given or "the run's own replay"
+            if probe := settings.get("plasticity"):
+                found.probes[origin] = dict(probe)
         except UserError as error:
-            notes.append(f"Left out: {error.message}")
+            notes.add(Topic.LEFT_OUT, error.message)
         except OSError as error:
-            notes.append(f"Left out: {path} cannot be read: {error.strerror}.")
+            notes.add(Topic.LEFT_OUT, f"{path} cannot be read: {error.strerror}.")
         except (ValueError, KeyError, TypeError, csv.Error):
-            notes.append(f"Left out: {path} is damaged.")
+            notes.add(Topic.LEFT_OUT, f"{path} is damaged.")
     return found
 
 
-def series(diagnostics: Diagnostics) -> dict[str, np.ndarray]:
-    """Those that every report draws, each [iterations]."""
-    return {
-        # Plasticity is fitted on only the first of the states.
-        f"{name} {origin}".replace("plasticity on", "plasticity on some of"): measures[name][:-1]
-        for origin, measures in diagnostics.items()
-        for name in _PLOTTED
-        if name in measures and np.isfinite(measures[name][:-1]).any()
-    }
+def separate_probes(runs: list[Run], notes: Notes) -> list[Run]:
+    """Gives plasticity an origin of its own where it was not probed as in most runs."""
+    probes = [probe for run in runs for probe in run.probes.values()]
+    counts = collections.Counter(map(str, probes))
+    usual = max(probes, key=lambda probe: counts[str(probe)], default={})
+    separated = []
+    for run in runs:
+        diagnostics = {origin: dict(own) for origin, own in run.diagnostics.items()}
+        for origin, probe in run.probes.items():
+            if method := ", ".join(f"{n}={v}" for n, v in probe.items() if v != usual.get(n)):
+                notes.add(
+                    Topic.KEPT_APART, f"Mixed probes of plasticity: {run.source} has {method}."
+                )
+                names = [name for name in diagnostics[origin] if name.startswith("plasticity")]
+                diagnostics[f"{origin} with {method}"] = {
+                    name: diagnostics[origin].pop(name) for name in names
+                }
+        separated.append(dataclasses.replace(run, diagnostics=diagnostics))
+    return separated
 
 
-def _read(path: Path, metrics: list[Tree], notes: list[str]) -> list[Tree]:
-    """A row for each of `metrics` and then for iteration -1, empty if it was not analysed."""
+def _measures(path: Path, states: int, metrics: list[Tree], notes: Notes) -> dict[str, np.ndarray]:
+    """An analysis's columns [iterations + 1], which end with iteration -1."""
     with path.open(encoding="utf-8-sig") as file:
         by_iteration = {int(row["iteration"]): row for row in csv.DictReader(file)}
     rows: list[Tree] = [by_iteration.get(i, {}) for i in (*range(len(metrics)), -1)]
@@ -91,11 +123,16 @@ def _read(path: Path, metrics: list[Tree], notes: list[str]) -> list[Tree]:
         np.array([column(each, n) for n in RETURNS.values()]) for each in (rows[:-1], metrics)
     )
     if (np.abs(then - now) > 1e-6 * (1 + np.abs(now))).any():
-        notes.append(f"Left out: {path} is of an earlier run in that folder. Analyse it again.")
-        return []
-    for flag, explanation in CAVEATS.items():
-        if count := np.sum(column(rows[:-1], flag) == 1):
-            checkpoints = f"{count} of {sum(map(bool, rows[:-1]))} checkpoints"
-            notes.append(f"Flagged: {path} has {flag} at {checkpoints}: {explanation}.")
-    collapsed = column(rows, "collapsed") == 1
-    return [row | {"coherence": None} if c else row for row, c in zip(rows, collapsed, strict=True)]
+        notes.add(Topic.LEFT_OUT, f"{path} is of an earlier run in that folder. Analyse it again.")
+        return {}
+    # Stored analyses may hold a coherence of zero features or of too few states, which means
+    # nothing, and may have flagged only leverages above 0.999.
+    is_undefined = (column(rows, "collapsed") == 1) | (column(rows, "rank") >= states)
+    is_pinned = column(rows, "effective_dimension") > _PINNING_LEVERAGE * states
+    undefined = dict.fromkeys(["coherence", "effective_dimension"])
+    pinned = {BOUND_COLUMNS["coherence"]: 1}
+    rows = [
+        row | (undefined if lacks else pinned if pins else {})
+        for row, lacks, pins in zip(rows, is_undefined, is_pinned, strict=True)
+    ]
+    return columns(rows, [name for name in names_in(rows) if name not in _NOT_MEASURES])

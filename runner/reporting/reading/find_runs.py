@@ -2,24 +2,28 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from replay.errors import MissingFileError, UserError
 from runner.compat import logs as dopamine_logs
 from runner.envs.game_names import find_game
-from runner.reporting.reading import dopamine_run, our_run
-from runner.reporting.runs import NOT_STARTED, OTHER, Run
+from runner.reporting import paths as shortening
+from runner.reporting.notes import Notes, Topic
+from runner.reporting.reading import diagnostics, dopamine_run, our_run
+from runner.reporting.runs import MINATAR, OTHER, Run
 from runner.runs.run_directory import RunDirectory
 from runner.sweeps import manifest
 
+_NOT_ATARI = (MINATAR, OTHER)
 
-def find(paths: Sequence[Path], notes: list[str]) -> list[Run]:
+
+def find(paths: Sequence[Path], notes: Notes) -> list[Run]:
     """Every run in these folders. What is missing, unfinished or unreadable goes in `notes`."""
     tops = [path.parent if _is_part_of_run(path) else path for path in paths]
-    folders = {os.path.realpath(f): f for top in reversed(tops) for f in _candidates(top)}
-    # Dopamine's runs are named by their paths, from the last folder that all the given ones share.
-    origin = Path(os.path.commonpath([top.resolve() for top in tops or [Path()]])).parent
+    tops_by_folder = {folder: top for top in reversed(tops) for folder in _candidates(top)}
+    folders = {os.path.realpath(folder): folder for folder in tops_by_folder}
+    names = _names([top.resolve() for top in tops])
     runs, lost = [], []
     for folder in sorted(folders.values()):
         try:
@@ -27,34 +31,81 @@ def find(paths: Sequence[Path], notes: list[str]) -> list[Run]:
             if (folder / manifest.FILE_NAME).exists():
                 for planned in (folder / name for name in manifest.read(folder)):
                     if os.path.realpath(planned) not in folders:
-                        notes.append(
-                            our_run.failure(planned) or f"Missing: {planned} {NOT_STARTED}"
-                        )
+                        if not our_run.note_failure(planned, notes):
+                            notes.add(Topic.MISSING, f"{planned} has not started.")
                         lost.append(planned)
             elif not RunDirectory(folder).run_json.exists() and dopamine_logs.find(folder):
-                runs.append(dopamine_run.read(folder, origin, notes))
+                top = tops_by_folder[folder].resolve()
+                place = names[top] / folder.relative_to(tops_by_folder[folder])
+                runs.append(dopamine_run.read(folder, place, notes))
             else:
                 runs.append(our_run.read(folder, notes))
         except UserError as error:
-            notes.append(f"Left out: {error.message}")
+            notes.add(Topic.LEFT_OUT, error.message)
             lost.append(folder)
         except OSError as error:
-            notes.append(f"Left out: {error.filename or folder} cannot be read: {error.strerror}.")
+            notes.add(
+                Topic.LEFT_OUT, f"{error.filename or folder} cannot be read: {error.strerror}."
+            )
             lost.append(folder)
+    runs = _with_short_paths(diagnostics.separate_probes(runs, notes))
     return runs + list(_placeholders(lost, runs))
+
+
+def _names(tops: list[Path]) -> dict[Path, Path]:
+    """Names absolute folders by their paths from the last folder that they all share."""
+    shared = Path(os.path.commonpath(tops or ["/"]))
+    if shared == shared.parent:  # That would give the whole path.
+        return shortening.distinct_endings(tops)
+    return {top: top.relative_to(shared.parent) for top in tops}
+
+
+def _with_short_paths(runs: list[Run]) -> list[Run]:
+    """Shortens the absolute paths in all that labels, column names and figures are made from."""
+
+    def shortened(run: Run, shorten: Callable[[str], str]) -> Run:
+        forks = tuple(
+            fork._replace(
+                changes={n: (shorten(a), shorten(b)) for n, (a, b) in fork.changes.items()}
+            )
+            for fork in run.forks
+        )
+        return dataclasses.replace(
+            run,
+            game=shorten(run.game),
+            preset=run.preset and shorten(run.preset),
+            settings={name: shorten(text) for name, text in run.settings.items()},
+            provenance={name: shorten(text) for name, text in run.provenance.items()},
+            protocol={n: shorten(v) if isinstance(v, str) else v for n, v in run.protocol.items()},
+            diagnostics={shorten(origin): own for origin, own in run.diagnostics.items()},
+            forks=forks,
+        )
+
+    texts: dict[str, str] = {}
+    for run in runs:  # The first pass only collects the texts, so that all stay distinct.
+        shortened(run, lambda text: texts.setdefault(text, text))
+    shorten = shortening.distinct_shortener(texts)
+    return [shortened(run, shorten) for run in runs]
 
 
 def _placeholders(lost: list[Path], runs: list[Run]) -> Iterator[Run]:
     """An empty run for each lost `<setting>/<game>[/<seed>]`, like the others of that setting."""
     by_setting = {Path(run.source).parent.parent: run for run in runs}
     # A folder called Breakout may hold MinAtar's game, or another mode.
-    others = {Path(run.source).parent.name: run.game for run in runs if run.benchmark == OTHER}
+    others = {Path(run.source).parent.name: run.game for run in runs if run.benchmark in _NOT_ATARI}
     for folder in lost:
         for level in (folder, folder.parent):
             if sibling := by_setting.get(level.parent):
-                game = (others.get if sibling.benchmark == OTHER else find_game)(level.name)
+                game = (others.get if sibling.benchmark in _NOT_ATARI else find_game)(level.name)
                 if game:
-                    yield dataclasses.replace(sibling, source=str(folder), game=game, series={})
+                    yield dataclasses.replace(
+                        sibling,
+                        source=str(folder),
+                        game=game,
+                        state="unknown",
+                        returns={},
+                        diagnostics={},
+                    )
 
 
 def _is_part_of_run(path: Path) -> bool:

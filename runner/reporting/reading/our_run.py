@@ -13,15 +13,18 @@ from runner.config.resolved_config import whole_number
 from runner.envs.game_names import ROM_IDS
 from runner.envs.tasks import VARIANT, of_protocol
 from runner.reporting import atari100k
+from runner.reporting.notes import Notes, Topic
 from runner.reporting.reading import diagnostics
 from runner.reporting.reading.common import returns, scalars_of, shared_part
 from runner.reporting.runs import (
     EVALUATION,
+    OWN_FOLDER,
+    PARENT_FOLDER,
     PATHS,
     RETURNS,
-    STANDARD_PROTOCOL,
+    TRAINING,
     UNSET,
-    Fork,
+    BranchPoint,
     Run,
     State,
 )
@@ -32,14 +35,15 @@ from runner.sweeps.job import ERROR_FILE
 from runner.training import batch_record
 
 _IRRELEVANT = (*(n for n in CHANGEABLE if not n.startswith("create_optimizer.")), "Runner.seed")
+_GAME_NAMES = (".game_name", ".environment_name")
 _GAME_SETTINGS = (
     "Runner.tasks",
-    ".game_name",
-    ".environment_name",
+    *_GAME_NAMES,
     "environment.version",
+    ".corrected_seaquest",  # It concerns one game, whose protocol records it.
     *(f"create_atari_environment.{name}" for name in VARIANT),
 )
-# With the value of each in a run that does not record it.
+# The settings of a run's budget, each with its value in a run that does not record it.
 _BUDGET = {
     "num_iterations": "0",
     "training_steps": "0",
@@ -48,76 +52,104 @@ _BUDGET = {
 }
 
 
-def failure(folder: Path) -> str | None:
-    """The note for a run of a sweep that left an error."""
+def note_failure(folder: Path, notes: Notes) -> bool:
+    """Notes the error that a sweep's run left, and returns whether it left one."""
     try:
         error = (folder / ERROR_FILE).read_text("utf-8", "replace")
     except OSError:
-        return None
-    return f"Failed: {folder}: {error.strip()}"
+        return False
+    notes.add(Topic.FAILED, f"{folder}: {error.strip()}")
+    return True
 
 
-def read(folder: Path, notes: list[str]) -> Run:
+def read(folder: Path, notes: Notes) -> Run:
     directory = RunDirectory(folder)
     description = _description(directory)
     try:
-        bound, game = description["settings"], _game(description["protocol"])
-        settings = _settings(bound, description["protocol"]["game"])
-        rows, state = _rows_and_state(directory, bound, notes)
-        inputs = {name: bound[name] for name in PATHS if bound.get(name, "None") != "None"}
-        if steps := description.get("init_steps"):
-            inputs["the steps of Runner.init_from"] = f"{steps:,}"
-        logged_on = whole_number(bound.get("Runner.diagnostic_states", str(Plan.diagnostic_states)))
-        measured = diagnostics.read(folder, rows, notes, inputs, logged_on)
-
-        has_tasks = len(set(description["protocol"].get("tasks") or ())) > 1
-        tasks = (
-            tuple(str(row.get("task", description["protocol"]["game"])) for row in rows)
-            if has_tasks
-            else ()
-        )
-        scalars = scalars_of(rows, tasks)
-        other = _other_game(description)
-        if other and scalars.pop(RETURNS[EVALUATION], None) is not None:
-            notes.append(f"Left out: {folder} trains on {game}, and its evaluation is on {other}.")
-        if fork := _fork(description):
-            # At the branch point, the returns are then those of the parent's game.
-            is_new_game = not tasks and any(n.endswith(_GAME_SETTINGS) for n in fork.changes)
-            _drop_before(fork.iteration + is_new_game, scalars, len(rows))
-            for values in measured.values():
-                _drop_before(fork.iteration, values, len(rows))
-        if batch_record.lacks_settings(description):
-            notes.append(f"{folder} does not record all its settings. --label keeps runs apart.")
-
-        protocol = _protocol(description)
-        is_100k = game in ROM_IDS and atari100k.is_protocol(protocol) and _has_100k_budget(bound)
-        return Run(
-            source=str(folder),
-            agent=settings.pop("create_agent.agent_name").strip("'@"),
-            game=game,
-            frames=np.array([float(row["frames"]) for row in rows]),
-            steps=column(rows, "agent_steps"),
-            hours=column(rows, "elapsed_seconds") / 3600,
-            series=returns(scalars) | diagnostics.series(measured),
-            inputs=inputs,
-            seed=None if description["seed"] is None else int(description["seed"]),
-            settings=settings,
-            protocol=protocol,
-            state=state,
-            modules={
-                str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest()
-                for path in directory.modules.rglob("*.py")
-            },
-            scalars=scalars,
-            diagnostics=measured,
-            preset=str(description.get("preset") or "") or None,
-            fork=fork,
-            tasks=tasks,
-            is_atari_100k=is_100k and "Runner.replay_dir" not in inputs,
-            evaluation_episodes=tuple(len(row.get("eval_episode_returns", ())) for row in rows),
-        )
+        return _run(folder, description, notes)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedFileError(f"{folder} has a damaged run.json or metrics ({error}).") from None
+
+
+def _run(folder: Path, description: Tree, notes: Notes) -> Run:
+    directory, described = RunDirectory(folder), description["protocol"]
+    bound, game = description["settings"], _game(described)
+    settings = _settings(bound, described["game"])
+    rows, state = _rows_and_state(directory, bound, notes)
+    has_tasks = len(set(described.get("tasks") or ())) > 1
+    tasks = tuple(str(row.get("task", described["game"])) for row in rows) if has_tasks else ()
+
+    only_task = None if has_tasks else (described.get("tasks") or [of_protocol(described).label])[0]
+    analyses = diagnostics.analysed(folder, rows, only_task, notes)
+    states = bound.get("Runner.diagnostic_states", str(Plan.diagnostic_states))
+    setting = None if states == "None" else whole_number(states)
+    measured = diagnostics.logged(rows, setting, Plan.diagnostic_states) | analyses.measures
+    inputs = {name: bound[name] for name in PATHS if bound.get(name, "None") != "None"}
+    if steps := description.get("init_steps"):
+        inputs["the steps of Runner.init_from"] = f"{steps:,}"
+
+    scalars, planned = scalars_of(rows, tasks), _planned_returns(bound)
+    if other := _other_game(description):
+        planned = tuple(kind for kind in planned if kind != EVALUATION)
+        if scalars.pop(RETURNS[EVALUATION], None) is not None:
+            notes.add(
+                Topic.LEFT_OUT, f"{folder} trains on {game}, and its evaluation is on {other}."
+            )
+    forks, provenance = _lineage(description, rows)
+    if forks:
+        # At the branch point, the returns are then those of the parent's game.
+        is_new_game = not tasks and _changes_game(forks[-1])
+        _drop_before(forks[-1].iteration + is_new_game, scalars, len(rows))
+        for values in measured.values():
+            _drop_before(forks[-1].iteration, values, len(rows))
+    if batch_record.lacks_settings(description):
+        provenance[OWN_FOLDER] = str(shared_part(folder, described["game"]))
+        notes.add(
+            Topic.INPUTS,
+            f"{folder} does not record all its settings, so its path or --label decides its group.",
+        )
+
+    protocol = _protocol(description)
+    is_100k = game in ROM_IDS and atari100k.is_protocol(protocol) and _has_100k_budget(bound)
+    return Run(
+        source=str(folder),
+        agent=settings.pop("create_agent.agent_name").strip("'@"),
+        game=game,
+        frames=np.array([float(row["frames"]) for row in rows]),
+        steps=column(rows, "agent_steps"),
+        hours=column(rows, "elapsed_seconds") / 3600,
+        returns=returns(scalars),
+        episodes={
+            kind: np.array([len(row.get(f"{phase}_episode_returns", ())) for row in rows], float)
+            for kind, phase in ((TRAINING, "train"), (EVALUATION, "eval"))
+        },
+        planned_returns=planned,
+        inputs=inputs | analyses.inputs,
+        seed=None if description["seed"] is None else int(description["seed"]),
+        settings=settings,
+        protocol=protocol,
+        state=state,
+        modules={
+            str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest()
+            for path in directory.modules.rglob("*.py")
+        },
+        scalars=scalars,
+        diagnostics=measured,
+        probes=analyses.probes,
+        preset=str(description.get("preset") or "") or None,
+        forks=forks,
+        provenance=provenance,
+        tasks=tasks,
+        is_atari_100k=is_100k and "Runner.replay_dir" not in inputs,
+    )
+
+
+def _planned_returns(bound: dict[str, str]) -> tuple[str, ...]:
+    """The kinds of return that a run with these settings logs."""
+    is_online = bound.get("Runner.replay_dir", "None") == "None"
+    budgets = {bound.get(f"Runner.evaluation_{unit}") for unit in ("steps", "episodes")}
+    evaluates = "'continuous_train'" not in bound.values() and bool(budgets - {None, "None", "0"})
+    return (TRAINING,) * is_online + (EVALUATION,) * evaluates
 
 
 def _description(run: RunDirectory) -> Tree:
@@ -139,7 +171,7 @@ def _game(protocol: Tree) -> str:
 
 
 def _has_100k_budget(bound: dict[str, str]) -> bool:
-    """It is planned for 100,000 steps, or is scored then and goes on."""
+    """Whether a run is planned for 100,000 steps, or is scored then and goes on."""
     iterations, steps, period, episodes = (
         whole_number(bound.get(f"Runner.{name}", absent).replace("None", "0"))
         for name, absent in _BUDGET.items()
@@ -153,7 +185,7 @@ def _has_100k_budget(bound: dict[str, str]) -> bool:
 
 
 def _settings(bound: dict[str, str], game: str) -> dict[str, str]:
-    """Those that make a group."""
+    """The settings that runs must share to be seeds of one group."""
     left_out = (*_IRRELEVANT, *_GAME_SETTINGS)
     settings = {name: text for name, text in bound.items() if not name.endswith(left_out)}
     for name in PATHS:
@@ -161,15 +193,47 @@ def _settings(bound: dict[str, str], game: str) -> dict[str, str]:
     return settings
 
 
-def _fork(description: Tree) -> Fork | None:
-    if not (fork := description.get("fork")):
+def _lineage(description: Tree, rows: list[Tree]) -> tuple[tuple[BranchPoint, ...], dict[str, str]]:
+    """Every fork in a run's history, oldest first, and what else is known of its ancestors."""
+    forks: list[BranchPoint] = []
+    provenance, seen = {}, set()
+    game = description["protocol"]["game"]
+    entry = description.get("fork")
+    while entry:
+        changes = {
+            name: (UNSET if then is None else str(then), UNSET if now is None else str(now))
+            for name, (then, now) in sorted(entry["changes"].items())
+            if not name.endswith(_IRRELEVANT)
+        }
+        forks.insert(0, fork := BranchPoint(int(entry["iteration"]), int(entry["seed"]), changes))
+        shared = rows[: fork.iteration + 1]
+        if _changes_game(fork) and shared:
+            named = (t for n, t in description["settings"].items() if n.endswith(_GAME_NAMES))
+            task = shared[-1].get("task") or next(named, game).strip("'")
+            provenance["parent.first_game"] = str(task)
+        if "parent_fork" in entry:
+            entry = entry["parent_fork"]
+        elif entry["parent"] not in seen and (parent := _parent(entry["parent"], shared)):
+            seen.add(entry["parent"])
+            entry = parent.get("fork")
+        else:  # The parent may have been a fork too, so only its path can tell what it was.
+            provenance[PARENT_FOLDER] = str(shared_part(Path(entry["parent"]), game))
+            break
+    return tuple(forks), provenance
+
+
+def _parent(path: str, shared_rows: list[Tree]) -> Tree | None:
+    """The run.json of the run at `path`, if that is still the run that logged `shared_rows`."""
+    parent = RunDirectory(path)
+    try:
+        theirs = metrics.read(parent.metrics)[: len(shared_rows)]
+        return parent.description() if theirs == shared_rows else None
+    except (UserError, OSError):
         return None
-    changes = {
-        name: (UNSET if then is None else str(then), UNSET if now is None else str(now))
-        for name, (then, now) in sorted(fork["changes"].items())
-        if not name.endswith(_IRRELEVANT)
-    }
-    return Fork(int(fork["iteration"]), int(fork["seed"]), changes)
+
+
+def _changes_game(fork: BranchPoint) -> bool:
+    return any(name.endswith(_GAME_SETTINGS) for name in fork.changes)
 
 
 def _drop_before(iteration: int, columns: dict[str, np.ndarray], count: int) -> None:
@@ -181,16 +245,16 @@ def _drop_before(iteration: int, columns: dict[str, np.ndarray], count: int) -> 
 
 
 def _rows_and_state(
-    run: RunDirectory, bound: dict[str, str], notes: list[str]
+    run: RunDirectory, bound: dict[str, str], notes: Notes
 ) -> tuple[list[Tree], State]:
     """The metrics from before any divergence, and how the run ended."""
     try:
         rows = metrics.read(run.metrics)
     except UserError as error:
-        notes.append(f"Left out: {error.message}")
+        notes.add(Topic.LEFT_OUT, error.message)
         return [], "unknown"
     if diverged := divergence.find(run, rows):
-        notes.append(f"Diverged: {diverged.message} It is not scored.")
+        notes.add(Topic.DIVERGED, f"{diverged.message} It counts as the worst score.")
         return rows[: diverged.iteration], "diverged"
     planned, target = (
         whole_number(bound["Runner.num_iterations"]),
@@ -198,18 +262,18 @@ def _rows_and_state(
     )
     progress = f"{len(rows)} of {planned} iterations"
     if rows and not columns(rows, list(RETURNS.values())):
-        notes.append(f"Left out: no episode has ended in {run.root}.")
+        notes.add(Topic.LEFT_OUT, f"No episode has ended in {run.root}.")
     if rows and len(rows) >= planned:
         return rows, "finished"
     last = metrics.score(rows[-1]) if rows else None
     if target and target != "None" and last is not None and last >= float(target):
-        notes.append(
-            f"{run.root} stopped at its successful_score, after {progress}. "
-            "Its last return is its score, and later points of its group's curve lack it."
+        notes.add(
+            Topic.SCORES,
+            f"{run.root} stopped at its successful_score, after {progress}, and keeps its score.",
         )
         return rows, "succeeded"
-    notes.append(f"Unfinished: {run.root} has {progress if rows else 'finished no iteration'}.")
-    notes += filter(None, [failure(run.root)])
+    notes.add(Topic.UNFINISHED, f"{run.root} has {progress if rows else 'finished no iteration'}.")
+    note_failure(run.root, notes)
     return rows, "unfinished"
 
 
@@ -231,7 +295,7 @@ def _other_game(description: Tree) -> str | None:
 
 def _in_evaluation(description: Tree, name: str) -> str | None:
     """An entry of the protocol in evaluation, if that has another value than training."""
-    own = str(description["protocol"].get(name, False if name == "full_action_space" else None))
+    own = str(description["protocol"].get(name))
     if described := description.get("eval_protocol"):
         other = str(described.get(name, own))
     else:  # A scope gives evaluation settings of its own.
@@ -241,12 +305,15 @@ def _in_evaluation(description: Tree, name: str) -> str | None:
 
 
 def _protocol(description: Tree) -> Tree:
+    """All that run.json records of the rules, with the tasks and the mode in the game's name."""
     described = description["protocol"]
-    if "sticky_actions" not in described:
-        return {name: value for name, value in described.items() if name not in ("game", "tasks")}
-    protocol = {"full_action_space": False}
-    protocol |= {name: described[name] for name in STANDARD_PROTOCOL if name in described}
+    protocol = {
+        name: value
+        for name, value in described.items()
+        if name not in ("game", "tasks", *VARIANT) and value is not None
+    }
     # Tasks of different games get the full action set, whatever is bound.
     names = [n for n in protocol if n != "full_action_space" or not described.get("tasks")]
     others = {f"{name} in evaluation": _in_evaluation(description, name) for name in names}
+    protocol["game"] = _game(described)
     return protocol | {name: value for name, value in others.items() if value is not None}

@@ -11,8 +11,6 @@ from benchmarks.synthetic_runs import write_run
 from runner import report
 from runner.output.spreadsheet import as_csv
 from runner.reporting import load_report
-from runner.runs import divergence
-from runner.runs.run_directory import RunDirectory
 from runner.sweeps import manifest
 from tests.helpers import metrics, refuse
 from tests.runner.reporting.helpers import notes, write
@@ -75,16 +73,14 @@ def test_dead_seeds_do_not_cut_their_own_group():
     assert "dqn is scored on 2 of its 4 runs" in notes
 
 
-@pytest.mark.parametrize("fate", ["diverged", "damaged", "not started", "unreadable"])
+@pytest.mark.parametrize("fate", ["damaged", "not started", "unreadable"])
 def test_a_setting_that_lost_a_game_takes_it_from_no_other(fate, monkeypatch):
     write_setting("good", 1, games=["Pong"])
     write_setting("good", 3, games=["Boxing"])
     lost = write_setting("bad", 1)[2:]
     manifest.add(Path("runs"), [manifest.PlannedRun(str(f)[5:], [], 10, None) for f in lost])
     for folder in lost:
-        if fate == "diverged":
-            divergence.record(RunDirectory(folder), agent_steps=1, update=1)
-        elif fate == "damaged":
+        if fate == "damaged":
             (folder / "run.json").write_text("{")
         elif fate == "not started":
             shutil.rmtree(folder)
@@ -96,16 +92,18 @@ def test_a_setting_that_lost_a_game_takes_it_from_no_other(fate, monkeypatch):
     assert "name=bad has no score on Boxing" in notes
 
 
-def test_a_run_that_trained_on_after_diverging_is_not_scored_and_its_curve_ends_there():
+def test_a_run_that_trained_on_after_diverging_scores_worst_and_its_curve_ends_there():
     write_setting("good", 1)
     for folder in write_setting("nan", 1):
         edit_metrics(folder, lambda k: {"updates": 9 * k + 9, "loss": 1.0 if k < 3 else None})
     iqms, notes = iqms_and_notes()
-    assert iqms == {"good": 1}
+    assert iqms == {"good": 1, "nan": round((0 + (0 - 0.1) / 12) / 2, 6)}  # -20.7 and 0, raw.
     assert "runs/nan/Pong/seed_1 diverged" in notes
     curve = load_report(["runs"]).curves[TRAINING]["Pong"]["dqn, name=nan"]
     assert curve.iterations.tolist() == [0, 1, 2]
-    assert load_report(["runs/nan"]).comparisons[TRAINING].finals == []
+    alone = load_report(["runs/nan"]).comparisons[TRAINING].finals
+    assert [score.has_diverged for score in alone] == [True] * 4
+    assert iqms_and_notes(frames=2e6)[0] == {"good": 0.2, "nan": 0.2}
 
 
 def test_a_run_that_stopped_at_its_successful_score_keeps_that_score():
@@ -114,6 +112,14 @@ def test_a_run_that_stopped_at_its_successful_score_keeps_that_score():
     iqms, notes = iqms_and_notes()
     assert iqms == {"slow": 0.1, "fast": 1}
     assert "runs/fast/Pong/seed_0 stopped at its successful_score" in notes
+
+
+def test_a_seed_that_succeeded_stays_in_its_groups_curve():
+    target = {"Runner.successful_score": "20.0", "Runner.num_iterations": "4"}
+    write("runs/0", "Pong", 0, [0, 20], target)
+    write("runs/1", "Pong", 1, [0, 2, 4, 6], target)
+    curve = load_report(["runs"]).curves[TRAINING]["Pong"]["dqn"]
+    assert curve.mean.value.tolist() == [0, 11, 12, 13]
 
 
 def test_the_console_and_the_page_name_every_bad_run(monkeypatch, capsys):
@@ -134,7 +140,7 @@ def test_the_console_and_the_page_name_every_bad_run(monkeypatch, capsys):
     assert report.main(["runs"]) == 0
     for text in (capsys.readouterr().err, Page().text):
         for folder in failed:
-            assert any(f"Failed: {folder}" in n and "MemoryError" in n for n in text.split("\n"))
+            assert any(f"{folder}: MemoryError" in n for n in text.split("\n"))
         for name in (f"{closed}/metrics.jsonl", f"{bare}/run.json", "runs/unmounted"):
             assert name in text
 
@@ -151,7 +157,7 @@ def write_analysis(folder, coherences, source=None, returns=None, **flags):
     )
 
 
-def test_flagged_stale_and_random_analyses_are_named_or_kept_apart():
+def test_stale_collapsed_and_random_analyses_are_left_out_or_kept_apart():
     pinned, noise, stale, collapsed = write_setting("good", 1)
     write_analysis(pinned, [4, 4], one_state_dominates=1)
     write_analysis(noise, [2, 2], {"debug_mode": True})
@@ -167,26 +173,17 @@ def test_flagged_stale_and_random_analyses_are_named_or_kept_apart():
         ("coherence on 64 states", "Pong"): [4, 4],
         ("coherence on 64 random states", "Pong"): [2, 2],
     }
-    for folder, words in [
-        (pinned, "one_state_dominates at 2 of 2"),
-        (stale, "of an earlier run"),
-        (collapsed, "collapsed at 2 of 2"),
-    ]:
-        assert any(str(folder) in note and words in note for note in found.notes)
+    assert any(str(stale) in note and "of an earlier run" in note for note in found.notes)
 
 
-def test_other_episode_caps_and_edited_code_are_named_for_any_environment():
-    for seed, (agent, cap) in enumerate([("dqn", 200), ("dqn", 200), ("ppo", 500)]):
-        folder = Path("runs", str(seed))
-        write_run(folder, "CartPole-v1", seed, [cap], {"create_agent.agent_name": repr(agent)})
-        description = json.loads((folder / "run.json").read_text())
-        description["protocol"] = {"game": "CartPole-v1", "max_steps_per_episode": cap}
-        (folder / "run.json").write_text(json.dumps(description))
+def test_seeds_with_edited_code_are_not_pooled():
+    for seed, weight in enumerate([1, 1, 2]):
+        folder = write(f"runs/{seed}", "Pong", seed, [weight])
         (folder / "modules").mkdir()
-        (folder / "modules/mine.py").write_text(f"WEIGHT = {seed}")
-    notes = iqms_and_notes()[1]
-    assert "max_steps_per_episode is 200 for dqn; 500 for ppo" in notes
-    assert "a group: modules/mine.py differs in runs/0 and runs/1" in notes
+        (folder / "modules/mine.py").write_text(f"WEIGHT = {weight}")
+    groups = load_report(["runs"]).groups
+    assert [[run.seed for run in group.runs] for group in groups] == [[0, 1], [2]]
+    assert all(group.label.startswith("dqn, modules/mine=") for group in groups)
 
 
 def test_figures_left_by_an_earlier_report_are_named(capsys):
@@ -204,14 +201,13 @@ def test_a_run_is_scored_though_its_weights_or_analyses_cannot_be_read(name, mon
     assert len(load_report(["runs"]).comparisons[TRAINING].finals) == 4
 
 
-def test_datasets_that_differ_a_far_point_and_a_table_counted_from_1_are_named():
+def test_datasets_that_differ_and_a_far_point_are_named():
     for seed, data in enumerate(["'data/100'", "'data/1000'"]):
         write_run(Path("runs", str(seed)), "Cart", seed, [1, 2], {"Runner.replay_dir": data})
-    Path("Cart.csv").write_text("Iteration,Value,Agent\n1,0,A\n2,5,A\n")
-    notes = "\n".join(load_report(["runs"], ["Cart.csv"], frames=200).notes)
-    assert "differ in Runner.replay_dir: 'data/100', 'data/1000'" in notes
-    assert "dqn has no training return near 200 frames" in notes
-    assert "Cart.csv has no iteration 0" in notes
+    found = load_report(["runs"], frames=200)
+    assert "differ in Runner.replay_dir: 'data/100', 'data/1000'" in notes(found)
+    assert "near 200 frames, so that at 1,000,000 is compared" in notes(found)
+    assert found.comparisons[TRAINING].frames == 1e6
 
 
 def test_an_earlier_runs_analysis_is_told_by_its_evaluation_too():

@@ -76,6 +76,19 @@ def test_columns_can_name_the_game_and_the_seed():
     }
 
 
+def test_names_that_differ_only_in_case_are_one_agent_and_one_game():
+    rows = ["0,1,DQN,Pong", "1,2,dqn,pong", "0,3,Dqn,PONG", "1,4,DQN,Pong"]
+    Path("a.csv").write_text("\n".join(["Iteration,Value,Agent,Game", *rows]))
+    Path("pong.csv").write_text(HEADER + "0,5,dqn\n")
+    assert read("a.csv", "pong.csv") == {("DQN, published", "Pong"): [[1, 2], [3, 4], [5]]}
+
+
+def test_a_table_may_count_its_iterations_from_1():
+    Path("pong.csv").write_text(HEADER + "1,3,A\n2,5,A\n")
+    curve = load_report([], ["pong.csv"]).curves[TRAINING]["Pong"]["A, published"]
+    assert (curve.frames.tolist(), curve.mean.value.tolist()) == ([1e6, 2e6], [3, 5])
+
+
 def test_a_file_that_is_not_used_is_named():
     write_run(Path("run"), "Pong", 0, [1])
     for name in ("pong.json", "results.json"):

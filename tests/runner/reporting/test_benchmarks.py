@@ -12,7 +12,7 @@ from replay.errors import UserError
 from runner import report
 from runner.envs.games import GAME_SETS, RANDOM_AND_HUMAN
 from runner.reporting import atari5_median, atari100k, figures, load_report
-from runner.reporting.normalisation import HUMAN
+from runner.reporting.normalisation import HUMAN, MINATAR_DQN
 from runner.sweeps import manifest
 from tests.conftest import SHARED_DATA
 from tests.runner.reporting.helpers import notes, write, write_100k, write_minatar
@@ -38,20 +38,58 @@ def test_one_game_outside_atari_is_aggregated_raw():
         write_minatar(f"runs/seed_{seed}", "Breakout", seed, [0, score])
     comparison = load_report(["runs"]).comparisons[TRAINING]
     measures = comparison.aggregates["dqn"]
-    assert {n: e.value for n, e in measures.items()} == {"IQM": 15, "median": 82.75, "mean": 82.75}
+    assert {n: e.value for n, e in measures.items()} == {"IQM": 15, "median": 15, "mean": 82.75}
     assert 1 <= measures["IQM"].low < 15 < measures["IQM"].high <= 300
     assert comparison.thresholds[0] < 1 < 300 < comparison.thresholds[-1]
 
 
-def test_several_games_are_scaled_by_their_range_and_the_page_says_so(no_images):
+def test_minatar_has_a_fixed_scale_and_the_page_says_so(no_images):
     write_two_games()
     assert report.main(["runs"]) == 0
-    assert "Asterix-MinAtar: -100 to 300; Breakout-MinAtar: 0.5 to 10.5" in Page().text
-    assert [(row["normalised"], row["human_normalised"]) for row in table("scores")] == [
-        ("0.5", ""),
-        ("1", ""),
-    ] * 2
-    assert {row["normalisation"] for row in table("aggregates")} == {"min-max normalised"}
+    assert "Young and Tian's DQN" in Page().text
+    expected = [100 / 16.9, 300 / 16.9, 5.5 / 10.1, 10.5 / 10.1]
+    assert [float(row["normalised"]) for row in table("scores")] == pytest.approx(expected)
+    assert {row["normalisation"] for row in table("aggregates")} == {"DQN-normalised"}
+
+
+def test_minatars_references_are_those_of_the_source():
+    if not (path := SHARED_DATA / "minatar-published.csv").exists():
+        pytest.skip("the source is not here")
+    assert MINATAR_DQN.anchors == {
+        f"{row['game']}-MinAtar": (0, float(row["score"]))
+        for row in csv.DictReader(path.read_text().splitlines())
+        if (row["source"], row["steps"]) == ("young_tian", "5000000")
+    }
+
+
+def test_adding_a_group_changes_no_other_groups_aggregates():
+    def add(name, breakout, asterix):
+        for game, score in (("Breakout", breakout), ("Asterix", asterix)):
+            write_minatar(f"runs/{name}/{game}", game, 0, [0, score], settings={"Mine.name": name})
+        return load_report(["runs"]).comparisons[TRAINING].aggregates
+
+    add("A", 20.2, 16.9)
+    before, after = add("B", 10.1, 25.35), add("C", 1000, 0)
+    for aggregates in (before, after):
+        means = [aggregates[f"dqn, name={name}"]["mean"].value for name in "AB"]
+        assert means == pytest.approx([1.5, 1.25])
+
+
+def test_games_without_references_get_scores_by_game_and_the_probability_of_improvement(no_images):
+    for name, by_game in {"A": ([1, 3], [-90, -80]), "B": ([2, 4], [-70, -60])}.items():
+        for game, seeds in zip(("CartPole-v1", "Acrobot-v1"), by_game, strict=True):
+            for seed, score in enumerate(seeds):
+                folder, protocol = f"runs/{name}/{game}/{seed}", {"game": game}
+                write(folder, game, seed, [score], {"Mine.name": name}, protocol=protocol)
+    found = load_report(["runs"])
+    comparison = found.comparisons[TRAINING]
+    assert (comparison.aggregates, comparison.profiles) == ({}, {})
+    ((pair, chance),) = comparison.improvements.items()
+    assert (pair, chance.value) == (("dqn, name=B", "dqn, name=A"), (0.75 + 1) / 2)
+    assert figures.improvements(found, TRAINING).axes
+    assert report.main(["runs"]) == 0
+    assert "-85.0 [-90.0, -80.0]\n2 runs of 10 episodes" in Page().text
+    assert {row["measure"] for row in table("aggregates")} == {"probability of improvement"}
 
 
 @pytest.mark.parametrize(
@@ -113,8 +151,9 @@ def test_only_the_plain_atari_game_is_human_normalised_or_meets_baselines():
         "Breakout-MinAtar": ["dqn", "A, published"],
         "Breakout:mode=4,difficulty=1": ["dqn"],
     }
-    atari, others = found.comparisons.values()
+    atari, minatar, others = found.comparisons.values()
     assert [(s.run.game, s.normalised) for s in atari.finals] == [("Breakout", 1), ("Breakout", 0)]
+    assert not minatar.normalisation.is_human
     assert not others.normalisation.is_human
     assert "Several tasks, so in no aggregate: Breakout → Pong" in notes(found)
 
@@ -207,12 +246,18 @@ def test_a_shorter_or_far_longer_run_of_the_same_protocol_is_not_atari_100k(plan
     assert load_report(["runs"]).comparisons[EVALUATION].benchmark == "Atari"
 
 
-def test_a_score_without_noops_or_from_many_environments_is_flagged():
+def test_a_score_without_noops_meets_no_published_agent_and_no_plain_run():
     write_100k("runs/plain", "Pong", 0, 1, num_envs=1)
-    assert "Flagged" not in notes(load_report(["runs"]))
+    assert "published" not in notes(load_report(["runs"]))
     write_100k("runs/other", "Pong", 0, 1, noops=0, num_envs=32)
-    for note in ("other starts games with no no-ops", "other trains in 32 environments"):
-        assert note in notes(load_report(["runs"]))
+    found = load_report(["runs"])
+    assert {
+        tuple(each.aggregates): bool(each.published)
+        for each in found.comparisons.values()
+        if each.kind == EVALUATION
+    } == {("der, num_envs=1",): True, ("der, num_envs=32",): False}
+    for note in ("starts games with no no-ops", "other trains in 32 environments"):
+        assert note in notes(found)
 
 
 def test_the_shipped_figures_give_the_published_means_and_medians():

@@ -60,9 +60,9 @@ def test_groups_scores_and_what_is_wrong_with_them():
     training, evaluation = (found.comparisons[kind] for kind in (TRAINING, EVALUATION))
     assert (training.frames, training.games) == (3e6, ["Pong"])
     iqms = [own["IQM"].value for kind in (training, evaluation) for own in kind.aggregates.values()]
-    assert iqms == pytest.approx([1, 0, 20.7 / 35.3, 2, 2])
+    assert iqms == pytest.approx([1, 0, 2, 2])
     assert training.improvements["dqn, gamma=0.9", "dqn, gamma=0.99"] == (1, 1, 1)
-    curve = found.curves[TRAINING]["Pong"]["dqn, gamma=0.99"]
+    curve = found.curves[TRAINING]["Pong (sticky_actions=True)"]["dqn, gamma=0.99"]
     assert (curve.seeds.tolist(), curve.hours.tolist()) == ([1, 2, 2], [0.5, 1, 1.5])
 
     for note in (
@@ -73,7 +73,7 @@ def test_groups_scores_and_what_is_wrong_with_them():
         "runs/twin repeats runs/other",
         "dqn, gamma=0.9 on Pooyan lacks the seeds [1]",
         "No human score, so in no aggregate: Pooyan",
-        "sticky_actions is True for dqn, gamma=0.9 and dqn, gamma=0.99; False for ppo",
+        "as they have sticky_actions=False: ppo",
         "ppo has one seed",
     ):
         assert note in "\n".join(found.notes)
@@ -102,7 +102,7 @@ def test_real_runs_with_diagnostics_of_both_kinds(monkeypatch):
         train_cartpole(
             f"runs/{seed}", f"Runner.seed = {seed}", "Runner.diagnostics = [@feature_diagnostics]"
         )
-    coherences = [analyse(f"runs/{seed}").column("coherence")[1:] for seed in (0, 1)]
+    coherences = [analyse(f"runs/{seed}").column("coherence") for seed in (0, 1)]
     means = {
         name: curve.mean.value
         for name, by_game in load_report(["runs"]).curves.items()
@@ -136,10 +136,14 @@ def test_dopamines_logs_in_both_formats_beside_its_published_curves():
         (TRAINING, ["MsPacman"])
     ]
     assert {
-        label: (curve.frames.tolist(), curve.mean.value.tolist(), curve.seeds[0])
+        label: (
+            np.nan_to_num(curve.frames, nan=-1).tolist(),
+            curve.mean.value.tolist(),
+            curve.seeds[0],
+        )
         for label, curve in found.curves[TRAINING]["MsPacman"].items()
     } == {
-        "Dopamine theirs/c51": ([1e6], [5], 2),
+        "Dopamine theirs/c51": ([-1], [5], 2),
         "Dopamine theirs/dqn": ([1000, 2000], [3, 3], 1),
         "IQN, published": ([1e6, 2e6], [5, 6], 2),
     }

@@ -25,6 +25,26 @@ def test_aggregates_by_hand():
         reporting.human_normalised("Pooyan", 1)
 
 
+def test_on_one_game_the_median_is_that_of_its_runs():
+    assert reporting.aggregate({"a": [1, 2, 30]})["median"].value == 2
+
+
+def test_the_iqm_is_scipys_trimmed_mean():
+    rng = np.random.default_rng(0)
+    for games, seeds in [(1, 1), (1, 3), (2, 3), (5, 5), (7, 2)]:
+        scores = rng.normal(size=(games, seeds))
+        iqm = reporting.aggregate(dict(enumerate(scores)), repetitions=1)["IQM"].value
+        assert iqm == pytest.approx(scipy.stats.trim_mean(scores.ravel(), 0.25))
+
+
+def test_a_game_with_more_seeds_weighs_no_more():
+    scores = {"a": [0, 0], "b": [1] * 6}
+    assert values(reporting.aggregate(scores)) == pytest.approx(
+        dict.fromkeys(["IQM", "median", "mean", "optimality gap"], 0.5)
+    )
+    assert reporting.performance_profile(scores, [0.5]).value == [0.5]
+
+
 def test_improvement_is_mann_whitneys_statistic():
     rng = np.random.default_rng(0)
     ours, theirs = ({game: rng.integers(4, size=n) for game in "abc"} for n in (5, 3))

@@ -1,7 +1,9 @@
 """Forks, changing tasks, labels, the table of all iterations, and figures of any measure."""
 
 import io
+import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from replay.errors import UserError
 from runner import report
 from runner.reporting import figures, load_report, run_table
+from tests.helpers import metrics
 from tests.runner.reporting.helpers import notes, write
 from tests.runner.reporting.test_bad_runs import write_analysis
 from tests.runner.reporting.test_report import EVALUATION, TRAINING, table
@@ -58,6 +61,54 @@ def test_forks_that_differ_only_in_an_added_part_or_share_a_parent_are_told_apar
         ("period=5", 1),
     ]
     assert "period=100 on Pong share a parent" in notes(found)
+
+
+def write_descendant(folder, parent, iteration, last_return, recorded, **changed):
+    """A fork of `parent` with its history, as a run records it or as it is found by its path."""
+    before = json.loads((parent / "run.json").read_text())
+    settings = {n: v for n, v in before["settings"].items() if n.startswith("Mine.")}
+    changes = {f"Mine.{n}": [settings[f"Mine.{n}"], v] for n, v in changed.items()}
+    fork = {"parent": str(parent.resolve()), "iteration": iteration, "seed": 0, "changes": changes}
+    fork |= {"parent_fork": before.get("fork")} if recorded else {}
+    returns = [row["train_average_return"] for row in metrics(parent)][: iteration + 1]
+    returns += [last_return] * (3 - iteration)
+    settings |= {name: now for name, (_, now) in changes.items()}
+    return write(folder, "Pong", 0, returns, settings, fork=fork)
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_forks_of_forks_are_told_apart_by_their_whole_history(recorded):
+    root = write("old/root", "Pong", 0, [1, 1, 1, 1], {"Mine.a": "0", "Mine.b": "0"})
+    early = write_descendant("old/early", root, 0, 2, recorded, a="1")
+    late = write_descendant("old/late", root, 1, 3, recorded, a="1")
+    for name, parent, score in [("x", early, 4), ("y", late, 5), ("z", root, 6)]:
+        write_descendant(f"runs/{name}", parent, 2, score, recorded, b="1")
+    if recorded:
+        shutil.rmtree("old")
+    found = load_report(["runs"])
+    assert {score.group: score.value for score in found.comparisons[TRAINING].finals} == {
+        "dqn, fork at 0, a=1, fork at 2, b=1": 4,
+        "dqn, fork at 1, a=1, fork at 2, b=1": 5,
+        "dqn, fork at 2, b=1": 6,
+    }
+    shutil.rmtree("old", ignore_errors=True)
+    assert len(load_report(["runs"]).groups) == 3
+
+
+def test_a_parents_setting_is_shown_with_its_value():
+    for a in "12":
+        root = write(f"runs/{a}", "Pong", 0, [int(a)] * 4, {"Mine.a": a, "Mine.b": "0"})
+        write_descendant(f"runs/{a}a", root, 1, 5, True, a="9")
+    write_descendant("runs/2b", root, 1, 5, True, b="9")
+    groups = load_report(["runs"]).groups
+    assert [group.label for group in groups] == [
+        "dqn, a=1",
+        "dqn, a=1, fork at 1, a=9",
+        "dqn, a=2",
+        "dqn, a=2, fork at 1, a=9",
+        "dqn, a=2, fork at 1, b=9",
+    ]
+    assert "unset" not in [value for group in groups for value in group.settings.values()]
 
 
 def test_a_fork_into_another_mode_takes_no_return_from_its_parent():
@@ -145,6 +196,13 @@ def test_one_table_holds_every_iteration_and_never_pools_two_kinds_of_coherence(
     rows = run_table(["runs"])
     assert rows[0].keys() == table("runs")[0].keys() - {"Mine.same"}
     assert ([row["srank"] for row in rows[:3]], math.isnan(rows[3]["srank"])) == ([9, 5, 5], True)
+
+
+def test_an_environments_own_numbers_reach_the_table():
+    logged = [{"train_info/success": 0.25}, {"eval_info/wood": 3.0}]
+    write("run", "Pong", 0, [1, 2], rows=logged.__getitem__)
+    columns = [[row[n] for row in run_table(["run"])] for n in logged[0] | logged[1]]
+    assert columns == [pytest.approx(own, nan_ok=True) for own in ([0.25, math.nan], [math.nan, 3])]
 
 
 def test_any_measure_is_drawn_against_any_other_with_truetype_fonts():

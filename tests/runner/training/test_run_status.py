@@ -36,3 +36,19 @@ def test_evaluation_counts_at_its_own_speed_or_is_named_apart(settings, rows, ex
     training = SimpleNamespace(name="train", rule=rule, seconds=10.0)
     _, text = RunStatus(plan, rows, training, SimpleNamespace(name="eval", rule=None))()
     assert text.endswith(f"no return yet, {expected}")
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, "return 4.0 over 4 episodes"),
+        ({"tasks": ["Pong", "Boxing"], "iterations_per_task": 2}, "return 10.0 over 1 episode,"),
+        ({"tasks": ["Pong", "Boxing"], "iterations_per_task": 3}, "no return yet"),
+    ],
+)
+def test_the_recent_return_says_its_episodes_and_is_of_the_current_task(settings, expected):
+    rows = [row(None) | {"train_episode_returns": own} for own in ([1, 2], [3], [10])]
+    plan = Plan(num_iterations=4, training_steps=1000, **settings)
+    training = SimpleNamespace(name="train", rule=ExactTrainingSteps(1000, steps=100), seconds=1.0)
+    _, text = RunStatus(plan, rows, training, SimpleNamespace(name="eval", rule=None))()
+    assert expected in text
