@@ -2,9 +2,10 @@
 
 import csv
 import io
+import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,14 +44,21 @@ def read(
     def names(row: list[str]) -> list[str]:
         return [(aliases or {}).get(name, name) for name in (cell.strip().lower() for cell in row)]
 
-    # Title rows may come first, so the header is the line that names the most of our columns.
-    known = [{*names(re.split(f'["{_DELIMITERS}]', line))} & {*columns} for line in lines[:100]]
-    first = max(range(len(known)), key=lambda line: len(known[line]), default=0)
-    header: list[str] = []
-    if known and len(known[first]) > 1:
-        delimiter = csv.Sniffer().sniff(lines[first], _DELIMITERS).delimiter
-        table = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
-        header = names(next(table))
+    def cells_of(start: int, delimiter: str) -> Iterator[list[str]]:
+        return csv.reader(
+            itertools.islice(lines, start, None), delimiter=delimiter, skipinitialspace=True
+        )
+
+    # Title rows may come first, so the header is the row that names the most of our columns.
+    # csv.Sniffer would be misled by those rows, and by a comma in another column's name.
+    headers = {
+        (line, mark): names(next(cells_of(line, mark)))
+        for line, mark in itertools.product(range(min(len(lines), 100)), _DELIMITERS)
+    }
+    first, delimiter = max(
+        headers, key=lambda at: len({*headers[at]} & {*columns}), default=(0, "")
+    )
+    header = headers.get((first, delimiter), [])
     if lacking := [name for name in columns if name not in header]:
         raise ValueError(
             f"has no column {_titles(lacking, ' or ')}. It needs {_titles(columns, ', ')}"
@@ -60,7 +68,7 @@ def read(
 
     width = max(place for place, name in enumerate(header, 1) if name)
     rows: dict[int, Tree] = {}
-    for line, row in enumerate(table, first + 2):
+    for line, row in enumerate(cells_of(first + 1, delimiter), first + 2):
         cells = [cell.strip() for cell in row]
         if any(cells[width:]):
             raise ValueError(f"at line {line} has more cells than its header")

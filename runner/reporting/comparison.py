@@ -20,6 +20,7 @@ from runner.reporting.run_scores import NEARNESS, MeanReturn, end_of, is_near
 from runner.reporting.runs import (
     ATARI,
     EVALUATION,
+    LEAST_TRAINING_EPISODES,
     MINATAR,
     RETURNS,
     STANDARD_PROTOCOL,
@@ -398,7 +399,7 @@ def _note_coverage(
     if longest and end_of(longest) > wanted / NEARNESS:
         end = _length(longest, end_of(longest))
         notes.add(Topic.SCORES, f"{group.label} goes on to {end}, and is scored at {wanted:,.0f}.")
-    least = run_scores.LEAST_TRAINING_EPISODES
+    least = LEAST_TRAINING_EPISODES
     if kind == TRAINING and any((score.episodes or least) < least for score in finals):
         notes.add(
             Topic.SCORES, f"Some runs of {group.label} have finished fewer than {least} episodes."

@@ -165,6 +165,7 @@ def improvements(report: Report, kind: str) -> Figure:
     axes = figure.subplots()
     _intervals(axes, [(f"{a}  >  {b}", chance, styles[a]) for (a, b), chance in pairs.items()])
     axes.axvline(0.5, color="0.4", linestyle=":", linewidth=0.9)
+    axes.set_xticks([0, 0.25, 0.5, 0.75, 1])
     axes.set(xlim=(-0.02, 1.02), xlabel=f"probability of a higher {comparison.kind}")
     return figure
 

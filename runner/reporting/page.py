@@ -17,8 +17,7 @@ from runner.output import console, plot_style, spreadsheet
 from runner.reporting import atari100k, figures, paths, runs_csv, scores, tables
 from runner.reporting.comparison import Comparison, Score
 from runner.reporting.report import Curve, Report
-from runner.reporting.run_scores import LEAST_TRAINING_EPISODES
-from runner.reporting.runs import EVALUATION, RETURNS, TRAINING
+from runner.reporting.runs import EVALUATION, LEAST_TRAINING_EPISODES, RETURNS, TRAINING
 from runner.reporting.scores import Estimate
 
 _DPI = 130
@@ -34,8 +33,8 @@ _FIGURE_FILE = re.compile(
 )
 _SCORE_OF_A_RUN = {
     EVALUATION: "A run's score is the mean of its evaluation's episodes.",
-    TRAINING: "A run's score is the mean of its latest training episodes: those of one iteration, "
-    f"or of as many as give {LEAST_TRAINING_EPISODES}. The agent was still learning during them.",
+    TRAINING: "A run's score is the mean of its last iteration's training episodes, with earlier "
+    f"ones added to make {LEAST_TRAINING_EPISODES}. The agent was still learning during them.",
 }
 _100K_SCORE = (
     "Published agents are on the same games. Their figures are means of each game, which give no "
@@ -203,7 +202,9 @@ def _comparison(report: Report, title: str, folder: Path) -> Iterator[Block]:
         yield Block(tables.ATARI5, _ATARI5, Table(("Group", "estimate"), estimates))
     if comparison.improvements:
         image = _image(figures.improvements(report, title), folder, f"{title} improvement")
-        yield Block("Probability of improvement", images=[image])
+        chances = [(*pair, _estimate(e, ".2f")) for pair, e in comparison.improvements.items()]
+        table = Table(("A run of", "beats one of", "with probability"), chances)
+        yield Block("Probability of improvement", table=table, images=[image])
     if comparison.profiles:
         image = _image(figures.profiles(report, title), folder, f"{title} profiles")
         yield Block("Performance profiles", images=[image])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,8 @@ from runner.config.resolved_config import whole_number
 from runner.reporting import atari100k
 from runner.reporting.normalisation import HUMAN, Normalisation
 from runner.reporting.notes import Notes, Topic
-from runner.reporting.runs import EVALUATION, RETURNS, TRAINING, Run
+from runner.reporting.runs import EVALUATION, LEAST_TRAINING_EPISODES, RETURNS, TRAINING, Run
 
-LEAST_TRAINING_EPISODES = 10
 NEARNESS = 0.9  # Iterations overrun a little, and differently in each run.
 _MOST_100K_OVERRUN = 1.01  # Vector steps overshoot a budget.
 
@@ -72,8 +72,8 @@ def nearest_iteration(run: Run, kind: str, wanted: float) -> int:
 def mean_return(run: Run, kind: str, iteration: int) -> MeanReturn | None:
     """The run's score at an iteration, or None if it has no episode of its own by then.
 
-    A training score reaches back over earlier iterations until it has LEAST_TRAINING_EPISODES,
-    but never past a fork or a switch of tasks.
+    A training score adds the latest episodes of earlier iterations until it has
+    LEAST_TRAINING_EPISODES, but never reaches back past a fork or a switch of tasks.
     """
     means, counts = run.returns[kind], run.episodes.get(kind)
     earliest = run.fork.iteration + 1 if run.fork else 0
@@ -81,19 +81,20 @@ def mean_return(run: Run, kind: str, iteration: int) -> MeanReturn | None:
         return None
     if counts is None or (np.isfinite(means[iteration]) and not counts[iteration] > 0):
         return MeanReturn(float(means[iteration]), None, iteration, iteration)
-    used, episodes = [], 0
+    used: dict[int, tuple[float, int]] = {}  # By iteration, the mean and count of its episodes.
+    episodes = 0
     for at in range(iteration, earliest - 1 if kind == TRAINING else iteration - 1, -1):
-        if episodes >= LEAST_TRAINING_EPISODES or (
-            run.tasks and run.tasks[at] != run.tasks[iteration]
-        ):
+        lacking = LEAST_TRAINING_EPISODES - episodes
+        if lacking <= 0 or (run.tasks and run.tasks[at] != run.tasks[iteration]):
             break
         if np.isfinite(means[at]) and counts[at] > 0:
-            used.append(at)
-            episodes += int(counts[at])
+            last = run.last_episodes.get(at, [])[-lacking:] if used else []
+            used[at] = (statistics.fmean(last), len(last)) if last else (means[at], int(counts[at]))
+            episodes += used[at][1]
     if not used:
         return None
-    value = math.fsum(means[used] * (counts[used] / episodes))
-    return MeanReturn(value, episodes, used[-1], iteration)
+    value = math.fsum(mean * (count / episodes) for mean, count in used.values())
+    return MeanReturn(value, episodes, min(used), iteration)
 
 
 def atari_100k_iteration(run: Run, notes: Notes) -> int | None:

@@ -15,6 +15,7 @@ RETURNS = {TRAINING: "train_average_return", EVALUATION: "eval_average_return"}
 ATARI, MINATAR, OTHER = "Atari", "MinAtar", "other environments"
 BENCHMARKS = (ATARI, atari100k.NAME, MINATAR, OTHER)
 AXES = ("frames", "steps", "iterations", "hours")
+LEAST_TRAINING_EPISODES = 10  # In a training score.
 UNSET = "unset"
 OWN_FOLDER, PARENT_FOLDER = "run.folder", "parent.parent_folder"  # Keys of `Run.provenance`.
 PATHS = ("Runner.replay_dir", "Runner.init_from")  # Each game and seed may have its own.
@@ -62,6 +63,8 @@ class Run:
     state: State = "unknown"
     # By kind of return: how many episodes ended in each iteration, as frames.
     episodes: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    # By iteration, the training returns that a later iteration's score may need, oldest first.
+    last_episodes: dict[int, list[float]] = dataclasses.field(default_factory=dict)
     planned_returns: tuple[str, ...] = ()  # The kinds that its settings ask for.
     worst_score: float | None = None  # What it counts as, if it diverged.
     modules: dict[str, str] = dataclasses.field(default_factory=dict)  # Checksums of users' code.

@@ -1,6 +1,8 @@
 """Reads a run of ours: its settings, protocol, returns and how it ended."""
 
+import ast
 import hashlib
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ from runner.reporting.reading import diagnostics
 from runner.reporting.reading.common import returns, scalars_of, shared_part
 from runner.reporting.runs import (
     EVALUATION,
+    LEAST_TRAINING_EPISODES,
     OWN_FOLDER,
     PARENT_FOLDER,
     PATHS,
@@ -29,6 +32,7 @@ from runner.reporting.runs import (
     State,
 )
 from runner.runs import divergence, metrics
+from runner.runs.history import History
 from runner.runs.metrics import column, columns
 from runner.runs.run_directory import CHANGEABLE, RunDirectory
 from runner.sweeps.job import ERROR_FILE
@@ -67,7 +71,7 @@ def read(folder: Path, notes: Notes) -> Run:
     description = _description(directory)
     try:
         return _run(folder, description, notes)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, SyntaxError) as error:
         raise DamagedFileError(f"{folder} has a damaged run.json or metrics ({error}).") from None
 
 
@@ -75,7 +79,7 @@ def _run(folder: Path, description: Tree, notes: Notes) -> Run:
     directory, described = RunDirectory(folder), description["protocol"]
     bound, game = description["settings"], _game(described)
     settings = _settings(bound, described["game"])
-    rows, state = _rows_and_state(directory, bound, notes)
+    rows, state = _rows_and_state(directory, description, notes)
     has_tasks = len(set(described.get("tasks") or ())) > 1
     tasks = tuple(str(row.get("task", described["game"])) for row in rows) if has_tasks else ()
 
@@ -123,6 +127,7 @@ def _run(folder: Path, description: Tree, notes: Notes) -> Run:
             kind: np.array([len(row.get(f"{phase}_episode_returns", ())) for row in rows], float)
             for kind, phase in ((TRAINING, "train"), (EVALUATION, "eval"))
         },
+        last_episodes=_last_episodes(rows),
         planned_returns=planned,
         inputs=inputs | analyses.inputs,
         seed=None if description["seed"] is None else int(description["seed"]),
@@ -142,6 +147,16 @@ def _run(folder: Path, description: Tree, notes: Notes) -> Run:
         tasks=tasks,
         is_atari_100k=is_100k and "Runner.replay_dir" not in inputs,
     )
+
+
+def _last_episodes(rows: list[Tree]) -> dict[int, list[float]]:
+    """The last training returns of each iteration whose successor has too few for a score."""
+    episodes = (row.get("train_episode_returns", []) for row in rows)
+    return {
+        iteration: list(map(float, own[-LEAST_TRAINING_EPISODES:]))
+        for iteration, (own, following) in enumerate(itertools.pairwise(episodes))
+        if len(following) < LEAST_TRAINING_EPISODES
+    }
 
 
 def _planned_returns(bound: dict[str, str]) -> tuple[str, ...]:
@@ -244,9 +259,7 @@ def _drop_before(iteration: int, columns: dict[str, np.ndarray], count: int) -> 
             del columns[name]
 
 
-def _rows_and_state(
-    run: RunDirectory, bound: dict[str, str], notes: Notes
-) -> tuple[list[Tree], State]:
+def _rows_and_state(run: RunDirectory, description: Tree, notes: Notes) -> tuple[list[Tree], State]:
     """The metrics from before any divergence, and how the run ended."""
     try:
         rows = metrics.read(run.metrics)
@@ -256,17 +269,13 @@ def _rows_and_state(
     if diverged := divergence.find(run, rows):
         notes.add(Topic.DIVERGED, f"{diverged.message} It counts as the worst score.")
         return rows[: diverged.iteration], "diverged"
-    planned, target = (
-        whole_number(bound["Runner.num_iterations"]),
-        bound.get("Runner.successful_score"),
-    )
+    planned = whole_number(description["settings"]["Runner.num_iterations"])
     progress = f"{len(rows)} of {planned} iterations"
     if rows and not columns(rows, list(RETURNS.values())):
         notes.add(Topic.LEFT_OUT, f"No episode has ended in {run.root}.")
     if rows and len(rows) >= planned:
         return rows, "finished"
-    last = metrics.score(rows[-1]) if rows else None
-    if target and target != "None" and last is not None and last >= float(target):
+    if _has_succeeded(description, rows):
         notes.add(
             Topic.SCORES,
             f"{run.root} stopped at its successful_score, after {progress}, and keeps its score.",
@@ -275,6 +284,18 @@ def _rows_and_state(
     notes.add(Topic.UNFINISHED, f"{run.root} has {progress if rows else 'finished no iteration'}.")
     note_failure(run.root, notes)
     return rows, "unfinished"
+
+
+def _has_succeeded(description: Tree, rows: list[Tree]) -> bool:
+    """Whether the run has reached its Runner.successful_score, as the trainer judges that."""
+    bound, names = description["settings"], description["protocol"].get("tasks") or ()
+    if (target := bound.get("Runner.successful_score", "None")) == "None":
+        return False
+    spellings = ast.literal_eval(bound["Runner.tasks"]) if names else ()
+    history = History(dict(zip(spellings, names, strict=True)))
+    for row in rows:
+        history.append(row)
+    return history.has_reached(ast.literal_eval(target))
 
 
 def _other_game(description: Tree) -> str | None:

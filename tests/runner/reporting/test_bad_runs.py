@@ -114,6 +114,18 @@ def test_a_run_that_stopped_at_its_successful_score_keeps_that_score():
     assert "runs/fast/Pong/seed_0 stopped at its successful_score" in notes
 
 
+@pytest.mark.parametrize(
+    ("target", "state"),
+    [("5.0", "unfinished"), ("{'pong': 0, 'Boxing': 50}", "succeeded"), ("1", "succeeded")],
+)
+def test_a_run_of_several_tasks_succeeds_only_on_each_task(target, state):
+    tasks = ["Pong", "Boxing"]
+    settings = TEN | {"Runner.successful_score": target, "Runner.tasks": "['pong', 'Boxing']"}
+    more = {"rows": lambda k: {"task": tasks[k]}, "atari": {"tasks": tasks}}
+    write("run", "Pong", 0, [1, 90], settings, **more)
+    assert load_report(["run"]).groups[0].runs[0].state == state
+
+
 def test_a_seed_that_succeeded_stays_in_its_groups_curve():
     target = {"Runner.successful_score": "20.0", "Runner.num_iterations": "4"}
     write("runs/0", "Pong", 0, [0, 20], target)

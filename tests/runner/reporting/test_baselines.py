@@ -49,6 +49,7 @@ def test_dopamines_folder_with_interleaved_runs_and_chart_specifications():
         (CSV.replace("\n", "\r"), "utf-8"),
         (CSV.replace(",", "\t"), "utf-16"),
         (GERMAN, "cp1252"),
+        (GERMAN.replace("Agent", "Agent;Source (author, year)"), "cp1252"),
         ("sep=;\n" + GERMAN.replace("1234", "1.234"), "utf-8"),
         (GERMAN.replace("1234", "1\N{NO-BREAK SPACE}234"), "utf-8"),
         (CSV.replace("1234.25", '"1,234.25"').replace("-", "\N{MINUS SIGN}"), "utf-8"),

@@ -67,6 +67,7 @@ def write_episodes(episodes, rows=lambda _: {}, **more):
     ("episodes", "score", "count", "first_frames"),
     [
         ([[-21] * 50, [-10] * 9, [-20]], -11, 10, 1e6),
+        ([[-21] * 50 + [-15] * 4, [-10] * 5, [-20]], -13, 10, 0),
         ([[-21] * 50, [5] * 10], 5, 10, 1e6),
         ([[-21] * 50, [-10] * 12, [], []], -10, 12, 1e6),
         ([[1], [], [2, 6]], 3, 3, 0),
@@ -80,7 +81,7 @@ def test_a_training_score_rests_on_ten_episodes_and_says_how_many(
     assert report.main(["run"]) == 0
     (row,) = table("scores")
     names = ("score", "episodes", "first_frames")
-    assert [float(row[name]) for name in names] == [score, count, first_frames]
+    assert [float(row[name]) for name in names] == pytest.approx([score, count, first_frames])
     assert f"1 run of {count} episodes" in Page().text
     assert ("fewer than 10 episodes" in Page().text) == (count < 10)
 
