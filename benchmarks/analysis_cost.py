@@ -11,31 +11,34 @@ import numpy as np
 
 from agents.backend import xla
 from benchmarks.common import in_new_process, seconds, spread
+from replay.disk import storage
 from runner import coherence
 from runner.run_experiment import create_runner, load_agent, load_gin_configs
 
 
 def make_run(run: Path) -> None:
-    """Rainbow on MsPacman, with 24,000 steps in its replay and a few updates made."""
+    """Rainbow on MsPacman, with 36,000 steps in its replay and a few updates made."""
     bindings = [
         "create_atari_environment.game_name = 'MsPacman'",
         "Runner.num_iterations = 1",
-        "Runner.training_steps = 24_000",
+        "Runner.training_steps = 36_000",
         "Runner.evaluation_steps = 0",
         "Runner.num_envs = 8",
-        "RainbowAgent.min_replay_history = 23_900",
+        "RainbowAgent.min_replay_history = 35_900",
     ]
     load_gin_configs("rainbow.gin", bindings)
     create_runner(run).run_experiment()
 
 
 def set_checkpoints(run: Path, count: int) -> None:
-    """Every checkpoint is a link to the first. Each is analysed in full all the same."""
+    """Copies the first checkpoint. Each copy has its own iteration, or the cache would skip it."""
     first = run / "checkpoints/weights.0.safetensors"
     for path in first.parent.glob("weights.[1-9]*"):
         path.unlink()
+    saved = storage.load_tree(first)
     for iteration in range(1, count - 1):
-        first.with_name(f"weights.{iteration}.safetensors").hardlink_to(first)
+        path = first.with_name(f"weights.{iteration}.safetensors")
+        storage.save_tree(path, saved | {"iteration": iteration})
 
 
 def analysis_seconds(run: Path, count: int) -> float:
@@ -47,17 +50,16 @@ def analysis_seconds(run: Path, count: int) -> float:
 
 def time_per_checkpoint(run: Path) -> None:
     analysis_seconds(run, 2)
-    states = dict(np.load(run / "coherence/batch_size_2048/states.npz"))
-    learner = load_agent(run).learner
+    states = dict(np.load(run / "coherence/batch_size_8192/states.npz"))
+    agent = load_agent(run)
+    params = agent.learner.state.params
 
     def bare(jit, *names):
-        forward = jit(lambda params, batch: learner.apply(params, batch).features)
+        forward = jit(lambda params, batch: agent.forward(params, batch).features)
 
         def work() -> None:
             features = [
-                np.concatenate(
-                    [forward(learner.state.params, part) for part in np.split(states[name], 32)]
-                )
+                np.concatenate([forward(params, part) for part in np.split(states[name], 128)])
                 for name in names
             ]
             np.linalg.svd(features[0].astype(np.float64), full_matrices=False)
@@ -76,7 +78,7 @@ def time_per_checkpoint(run: Path) -> None:
         ours.append((analysis_seconds(run, 12) - analysis_seconds(run, 2)) / 10)
         for label, work in baselines.items():
             theirs[label].append(np.mean([seconds(work) for _ in range(2)]))
-    print(f"A checkpoint at 2,048 states: {spread(ours)} s")
+    print(f"A checkpoint at the default of 8,192 states: {spread(ours)} s")
     for label, times in theirs.items():
         print(
             f"  Forward pass and SVD, {label}: {spread(times)} s; "
@@ -101,7 +103,7 @@ def main() -> None:
         run = Path(folder, "run")
         make_run(run)
         time_per_checkpoint(run)
-        for count, num_states in [(20, 2048), (200, 2048), (2, 20_480)]:
+        for count, num_states in [(20, 2048), (200, 2048), (2, 32_768)]:
             peak_memory(run, count, num_states)
 
 

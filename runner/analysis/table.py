@@ -12,18 +12,6 @@ from replay.disk.storage import Tree
 from runner.analysis import measures
 from runner.analysis.feature_analysis import CheckpointResult
 
-# The column that flags the checkpoints where a caveat applies, and what to tell the user.
-CAVEATS = {
-    "rank_counts_rounding": (
-        "the rank counts singular values that are small enough to be float32 rounding. "
-        "The relative rank does not"
-    ),
-    "one_state_dominates": (
-        "one state has a direction to itself, which pins the effective dimension at n. "
-        "The leverage quantiles say more"
-    ),
-    "collapsed": "the features are all zero, so coherence and the norms mean nothing",
-}
 # For each measure that can be a lower bound, the column that is 1 where it is.
 BOUND_COLUMNS = {
     "coherence_q99": "coherence_q99_is_bound",

@@ -103,7 +103,7 @@ def test_one_command_analyses_a_folder_of_seeds_and_keeps_other_analyses(capsys)
     assert report.main(["runs", "--analyse", "--plot=coherence vs loss"]) == 0
     assert snapshot("runs/seed_2") == own
     (curve,) = load_report(["runs"]).curves["coherence on 2,048 states"]["CartPole-v1"].values()
-    values = [Output(f"runs/seed_{seed}", 2048).column("coherence")[1:] for seed in range(3)]
+    values = [Output(f"runs/seed_{seed}", 2048).column("coherence") for seed in range(3)]
     np.testing.assert_allclose(curve.mean.value, np.mean(values, axis=0))
     assert (curve.mean.low < curve.mean.high).all()
     for path in (
