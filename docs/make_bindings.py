@@ -9,9 +9,9 @@ from typing import Any
 
 import gin
 
-from agents.config import gin_state
+from agents.changes import without_mark
 from agents.config.settings import accepted
-from runner.config import resolved_config
+from runner.config import registry, resolved_config
 from runner.run_experiment import load_gin_configs
 
 INTRODUCTION = """# Every binding
@@ -26,16 +26,19 @@ def page() -> str:
     load_gin_configs([])
     rows: dict[Any, dict[str, str]] = collections.defaultdict(dict)
     names: dict[Any, dict[str, None]] = collections.defaultdict(dict)
-    for name in sorted(gin_state.all_names(), key=str.lower):
+    for name in sorted(registry.all_names(), key=str.lower):
         target = gin.get_configurable(name)
         if target.__module__.split(".")[0] not in ("agents", "runner"):
             continue
         signature = inspect.signature(target.__init__ if inspect.isclass(target) else target)
-        for setting, default in gin_state.defaults(gin_state.matches(name)[0]).items():
+        for setting, default in registry.defaults(registry.matches(name)[0]).items():
             parents = getattr(target, "__mro__", ())
             home = next((c for c in parents if setting in inspect.get_annotations(c)), target)
             cells = [f"`{setting}`", f"`{resolved_config.as_text(default)}`"]
-            cells += [accepted(signature.parameters[setting].annotation), _comment(home, setting)]
+            cells += [
+                accepted(without_mark(signature.parameters[setting].annotation)),
+                _comment(home, setting),
+            ]
             rows[home][setting] = f"| {' | '.join(cells)} |".replace("|  |", "| |")
             names[home][name] = None
     return INTRODUCTION + "".join(_sections(rows, names))
@@ -43,10 +46,15 @@ def page() -> str:
 
 def _sections(rows: dict[Any, dict[str, str]], names: dict[Any, dict[str, None]]) -> Iterator[str]:
     for home in sorted(
-        rows, key=lambda home: (-len(names[home]) * _is_shared(home), home.__module__)
+        rows,
+        key=lambda home: (
+            -len(names[home]) * _is_shared(home),
+            "Runner" not in names[home],
+            home.__module__,
+        ),
     ):
         title, users = next(iter(names[home])), ", ".join(f"`{name}`" for name in names[home])
-        if _is_shared(home) and title != "Runner":
+        if _is_shared(home):
             yield f"\n## {home.__name__}\n\nFor {users}.\n"
         else:
             yield f"\n## {title}\n"
@@ -57,7 +65,7 @@ def _sections(rows: dict[Any, dict[str, str]], names: dict[Any, dict[str, None]]
 
 
 def _is_shared(home: Any) -> bool:
-    return gin_state.name_of(home) is None
+    return registry.name_of(home) is None
 
 
 def _comment(home: Any, setting: str) -> str:

@@ -6,5 +6,3 @@ __version__ = "0.4.3"
 
 startup.leave_on_ctrl_c()
 startup.refuse_namesakes()
-
-import replay  # noqa: E402, F401  It keeps the old names of our modules importable.

@@ -40,7 +40,7 @@ class Flags(flags.FlagValues):
         flags.DEFINE_bool(name, False, description, self)
 
     def code(self) -> None:
-        self.switch("trust_code", "Import the run's own copies of the modules that it needs.")
+        self.switch("trust_code", "Execute the run's own code: its copies of the modules it needs.")
 
     def gin(self) -> None:
         self.texts("gin_files", "A gin file.")
@@ -119,12 +119,8 @@ def run(
 def _parse(values: flags.FlagValues, arguments: Sequence[str], takes_paths: bool) -> list[str]:
     try:
         _, *leftovers = values(["levodopa", *arguments])
-    except flags.UnrecognizedFlagError as error:
-        hint = suggestion(f"--{error.flagname}", (f"--{name}" for name in values))
-        raise SettingError(f"There is no flag --{error.flagname}.{hint} See --help.") from None
     except flags.Error as error:
-        cause = re.sub(r"invalid literal for int.*", "it must be a whole number", str(error))
-        raise SettingError(f"{cause}. See --help.") from None
+        raise SettingError(f"{error} (see --help)") from None
     if leftovers and not takes_paths:
         raise SettingError(
             f"{leftovers[0]!r} belongs to no flag. Write --flag=value, once for each value, "

@@ -16,16 +16,15 @@ import jax
 from absl import flags
 
 from agents.base_agent import BaseAgent
-from agents.config import gin_state
 from agents.config.settings import Fraction, check
 from replay.errors import MissingFileError, SettingError
 from runner import cli
 from runner.analysis import saved_run
 from runner.collection import Collection
-from runner.config import agent_factory, flag_bindings, gin_files
+from runner.config import agent_factory, bindings, flag_bindings
 from runner.envs import atari_lib, game_names, gym_lib, tasks
 from runner.envs.factory import EnvFactory
-from runner.loading import saved_agent
+from runner.loading import configuration, saved_agent
 from runner.output import console
 from runner.runs.run_directory import RunDirectory
 
@@ -109,8 +108,8 @@ def _dopamines(path: Path, options: flags.FlagValues) -> Iterator[_Player]:
     opened.agent.learner.load_weights(opened.read_weights(files[name]))
     is_atari = game_names.find_game(task.game)
     create = atari_lib.create_atari_environment if is_atari else gym_lib.create_gym_environment
-    with gin_state.Snapshot().in_force():
-        gin_files.load(*cli.gin_inputs(options))  # They can give the protocol.
+    with bindings.temporary():
+        configuration.load(*cli.gin_inputs(options))  # They can give the protocol.
         yield opened.agent, EnvFactory(create, task), int(name)
 
 

@@ -5,6 +5,7 @@ and Python run while the device works for another. A seed computes just what it 
 """
 
 import contextvars
+import dataclasses
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,17 +13,16 @@ from pathlib import Path
 import jax
 
 from agents.backend import sharing
-from agents.config import gin_state
 from replay.disk.storage import PathLike
 from replay.errors import SettingError, UserError
-from runner.config import flag_bindings
+from runner.config import allowed_changes, bindings, flag_bindings
 from runner.output import console
 from runner.run_experiment import Runner, create_runner
-from runner.runs.run_directory import CHANGEABLE, seed_folder
+from runner.runs.run_directory import seed_folder
 from runner.training.signals import StopSignals
 from runner.training.start import replay_location
 
-_SECONDS_BETWEEN_LOOKS = 0.1  # Python handles a signal only while the main thread runs.
+_JOIN_SECONDS = 0.1  # Python handles a signal only while the main thread runs.
 
 
 class Pack:
@@ -46,7 +46,7 @@ class Pack:
                 "Choose another --base_dir."
             )
         self._refused: dict[int, UserError] = {}
-        with gin_state.Snapshot().in_force(), sharing.among_seeds() as shared, console.once_each():
+        with bindings.temporary(), sharing.among_seeds() as shared, console.once_each():
             for seed in seeds:
                 try:
                     self.runners.append((create or _create)(self.root / seed_folder(seed), seed))
@@ -64,7 +64,7 @@ class Pack:
         for runner in self.runners:
             # Emulators that step inside a program hold a GPU's one stream, and so all the seeds.
             if len(seeds) > 1 and runner.is_atari and jax.default_backend() != "cpu":
-                runner.chunk_steps = 0
+                runner.plan = dataclasses.replace(runner.plan, chunk_steps=0)
 
     def preview(self) -> str:
         """The resolved config, and the memory and disk that the pack is expected to need."""
@@ -77,7 +77,7 @@ class Pack:
 
     @console.surviving_closed_streams()
     def run_experiment(self) -> None:
-        """As `Runner`'s. A seed that fails ends alone, and its error is raised when all have."""
+        """Trains every seed. One that fails stops alone, and its error is raised at the end."""
         if not replay_location.reserve(len(self.runners) * self._needs.device):
             raise SettingError(
                 "Other processes hold the device's memory that these seeds need. Wait for them, "
@@ -111,7 +111,7 @@ class Pack:
                 thread.start()
             for thread in threads:
                 while thread.is_alive():
-                    thread.join(_SECONDS_BETWEEN_LOOKS)
+                    thread.join(_JOIN_SECONDS)
         self._raise_any(dict(sorted(failures.items())))
 
     def _raise_any(self, failures: Mapping[int, BaseException]) -> None:
@@ -140,8 +140,11 @@ def _create(base_dir: Path, seed: int) -> Runner:
 
 
 def _require_same_settings(first: Runner, other: Runner) -> None:
-    """Forks and runs of an earlier release have settings of their own, and programs are shared."""
-    free = ["Runner.seed", *(name for name in CHANGEABLE if name.startswith("Runner."))]
+    """Seeds share compiled programs, and a stored run or a fork may have other settings."""
+    free = [
+        "Runner.seed",
+        *(name for name in allowed_changes.on_resume() if name.startswith("Runner.")),
+    ]
     changes = other.config.changes_from(first.config.values)
     if lines := [f"  {n}: {a} and {b}" for n, (a, b) in changes.items() if n not in free]:
         problem = f"Seeds {first.seed} and {other.seed} cannot be in one pack. They differ in:"

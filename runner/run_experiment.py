@@ -2,28 +2,28 @@
 
 import ast
 import contextlib
-import dataclasses
 import functools
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from agents import ReplayAgent, intervener
 from agents.backend import sharing
 from agents.base_agent import BaseAgent
-from agents.config import gin_state
 from agents.config.settings import configurable
 from replay.disk.storage import PathLike, Tree
 from replay.errors import SettingError
 from runner.analysis import diagnostics
-from runner.config import flag_bindings, gin_files, resolved_config, stored_settings, user_code
+from runner.config import bindings, flag_bindings, resolved_config
 from runner.config.agent_factory import create_agent, require_same_spaces
 from runner.config.agent_names import AGENTS
 from runner.config.plan import Plan, Schedule
 from runner.envs import minatar_lib
 from runner.envs.game_names import find_game
+from runner.loading import configuration, trust, user_code
 from runner.loading.saved_agent import load_agent
 from runner.output import console
 from runner.process import prepare_process
@@ -36,7 +36,7 @@ from runner.training.experience import Experience, OnlinePlay
 from runner.training.iterations import Parts
 from runner.training.signals import StopSignals
 from runner.training.sinks import wandb_sink
-from runner.training.start import replay_location, warm_start
+from runner.training.start import learning_rate, replay_location, warm_start
 from runner.training.start.fork import Fork, require_forked_from
 from runner.training.trainer import Trainer
 
@@ -50,33 +50,64 @@ __all__ = [
     "prepare_process",
 ]
 
-_load = gin_files.load
-
 
 def load_gin_configs(
-    gin_files: Iterable[PathLike] | PathLike | None, gin_bindings: Iterable[str] | str | None = None
+    gin_files: Iterable[PathLike] | PathLike | None,
+    gin_bindings: Iterable[str] | str | None = None,
+    *,
+    trust_code: bool = False,
 ) -> None:
-    """Replaces gin's configuration with that of the files, then the bindings."""
-    _load(
+    """Replaces gin's configuration with that of the files, then the bindings.
+
+    With `trust_code`, a stored run's config.gin imports that run's own copies of its modules.
+    """
+    configuration.load(
         [gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files or (),
         [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings or (),
+        trust_code=trust_code,
     )
 
 
-@gin_files.keeping_stored_settings
-@configurable(fixed=("base_dir", "schedule", "fork"))
-@dataclasses.dataclass(eq=False)
-class Runner(Plan):
-    """A run. Creating one builds the agent and checks every setting, but writes nothing."""
+class Runner:
+    """A run. Creating one builds the agent and checks every setting, but writes nothing.
 
-    base_dir: PathLike
-    fork: Fork | None = dataclasses.field(default=None, kw_only=True)  # See `create_fork`.
+    `settings` are fields of `Plan`, and take the place of the `Runner.*` bindings. If `base_dir`
+    holds a run, every setting that is not given or bound keeps its stored value.
+    """
 
-    def __post_init__(self) -> None:
-        resolved_config.forget_earlier_builds(except_for=("Runner", "create_runner"))
-        self.bindings, self._preset = gin_state.Snapshot(), gin_state.origin.get("preset")
-        self._directory = RunDirectory(self.base_dir)
-        self._curriculum = sharing.once(sharing.current(), "curriculum", lambda: Curriculum(self))
+    def __init__(self, base_dir: PathLike, *, fork: Fork | None = None, **settings: Any) -> None:
+        self.base_dir, self.fork, self._directory = base_dir, fork, RunDirectory(base_dir)
+        with bindings.temporary():  # The caller's next run must not get this one's stored values.
+            kept = configuration.keep_stored_settings(self._directory)
+            resolved_config.forget_earlier_builds(except_for=["create_runner"])
+            with trust.code_of_stored_runs():
+                schedule = bindings.value("create_runner", "schedule") or Plan.schedule
+                self.plan = Plan(**{"schedule": schedule} | settings)
+                self._build()
+                self._report_settings(kept)
+                self._check_against_stored()
+        spare = resources.memory_limit() - self._needs.memory
+        self._place_replay(replay_location.room_for_ring(spare))
+        self._has_run = False
+
+    def __getattr__(self, name: str) -> Any:
+        """A runner shows its settings as attributes."""
+        if name not in Plan.__dataclass_fields__:
+            raise AttributeError(f"A Runner has no attribute {name!r}.")
+        return getattr(self.plan, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in Plan.__dataclass_fields__:
+            raise SettingError(
+                f"A runner's settings are fixed. Bind Runner.{name} before creating it."
+            )
+        super().__setattr__(name, value)
+
+    def _build(self) -> None:
+        """Builds the environments and the agent, and tries each of the user's parts once."""
+        plan = self.plan
+        self.bindings, self._preset = bindings.Snapshot(), bindings.origin.preset
+        self._curriculum = sharing.once(sharing.current(), "curriculum", lambda: Curriculum(plan))
         self._envs = self._curriculum.first
         self.is_atari = self._envs.is_atari
         self.agent = self._create_agent()
@@ -84,39 +115,70 @@ class Runner(Plan):
         is_stock = type(self.agent) in AGENTS.values()
         if self.agent.loss_fn or self.agent.auxiliary_losses or not is_stock:
             diagnostics.require_new_names(self.agent.check_loss(), "The loss")
-        self._interventions = intervener.prepare(self.interventions)
+        self._interventions = intervener.prepare(plan.interventions)
         intervener.Intervener(self.agent, self._interventions).dry_run()
-        diagnostics.dry_run(self.agent, self.diagnostics, self.diagnostic_states)
+        diagnostics.dry_run(self.agent, plan.diagnostics, plan.diagnostic_states)
         self._experience = self._open_experience()
-        if self.wandb_project:
+        if plan.wandb_project:
             wandb_sink.library()
 
         self.config = self._resolve_config()
-        for name in self.config.without_effect:
-            console.warn(f"{name} has no effect: nothing in this run reads it.")
-        if self._origin:
-            self._origin.warn_of_other_network(self.config.values)
-        if gin_state.ignored:
-            console.say(f"These of Dopamine's have no effect here: {', '.join(gin_state.ignored)}.")
-
         self._needs = resources.estimate(
             self.agent,
             self._envs,
             offline_rows=self._experience.rows_in_memory,
-            num_envs=self.num_envs + (self.num_eval_envs or self.num_envs),
-            weight_files=self.num_iterations // self.keep_weights_every + 2,
-            total_steps=self.num_iterations * self.training_steps,
-            keeps_replay=self.keep_replay,
-            kept_states=self.num_iterations // (self.keep_state_every or self.num_iterations + 1),
+            num_envs=plan.num_envs + (plan.num_eval_envs or plan.num_envs),
+            weight_files=plan.num_iterations // plan.keep_weights_every + 2,
+            total_steps=plan.num_iterations * plan.training_steps,
+            keeps_replay=plan.keep_replay,
+            kept_states=plan.num_iterations // (plan.keep_state_every or plan.num_iterations + 1),
         )
+
+    def _report_settings(self, kept: list[str]) -> None:
+        """Names the stored values that were `kept`, and the bindings that nothing reads."""
+        values = self.config.values
+        stored = self._directory.description()["settings"] if kept else {}
+        if news := [
+            f"{name} = {stored[name]}"
+            for name in kept
+            if values.get(name) == stored[name]
+            and name != "create_agent.pixel_range"  # It is stored as the environment states it.
+            and configuration.differs_from_default(name)
+        ]:
+            console.say(f"{self._directory.root} keeps its stored {', '.join(news)}.")
+        for name in kept:
+            self.config.without_effect.pop(name, None)
+        for name in self.config.without_effect:
+            console.warn(f"{name} has no effect: nothing in this run reads it.")
+        if ignored := bindings.origin.ignored:
+            console.say(f"These of Dopamine's have no effect here: {', '.join(ignored)}.")
+
+    def _check_against_stored(self) -> None:
+        """Refuses what does not fit the runs that this one resumes, forks or starts from."""
+        directory, config = self._directory, self.config
+        if self._origin:
+            self._origin.require_same_network(config, type(self.agent.learner.network))
         self._forked = self.fork and self.fork.describe(
-            self._directory.root, self.config, self.agent
+            directory.root, self.plan, config, self.agent, self._curriculum.task_names
         )
         self._warn_of_idle_interventions()
-        self._directory.require_same_run(self.config)
-        spare = resources.memory_limit() - self._needs.memory
-        self._place_replay(replay_location.room_for_ring(spare))
-        self._has_run = False
+        directory.require_same_run(config)
+        if self.fork:
+            user_code.require_unedited(self.fork.parent, config.callables)
+        if directory.run_json.exists():
+            user_code.require_unedited(directory, config.callables)
+        self._sources = user_code.used_by(config)
+        self._require_learning()
+
+    def _require_learning(self) -> None:
+        learning_rate.require_above_zero(
+            self.plan,
+            self.config,
+            self.agent,
+            self._directory,
+            self.fork,
+            self._curriculum.task_names,
+        )
 
     @console.surviving_closed_streams()
     def run_experiment(self) -> None:
@@ -132,7 +194,7 @@ class Runner(Plan):
     def train(self, signals: StopSignals) -> None:
         """`run_experiment` for a caller that handles signals, and has the bindings in force."""
         directory, description = self._directory, self._description()
-        with writing_to(directory.root) as hold:
+        with writing_to(directory.root) as hold, trust.code_of_stored_runs():
             directory.require_same_run(self.config)  # Another process may have got here first.
             self._prepare_agent()
             if not directory.run_json.exists():
@@ -141,19 +203,20 @@ class Runner(Plan):
             device = resources.device_name(description)
             games = ", ".join(stage.training.task for stage in self._curriculum.stages)
             console.say(
-                f"{type(self.agent).__name__} on {games}, seed {self.seed}, "
+                f"{type(self.agent).__name__} on {games}, seed {self.plan.seed}, "
                 f"on {device}, {self._placement.wording}, in {directory.root}"
             )
-            user_code.keep_copies(directory, self.config.imports)
-            with contextlib.closing(Trainer(self, directory, self._parts())) as trainer:
+            user_code.keep_copies(directory, self._sources)
+            trust.remember(self._sources.values())
+            with contextlib.closing(Trainer(self.plan, directory, self._parts())) as trainer:
                 trainer.resume_or_start()
                 placed = {"replay_location": self._placement.location}
                 directory.describe(directory.description() | placed, self.config)
                 trainer.run(signals)
         iterations = console.counted(len(trainer.history), "iteration")
         outcome = f"All {iterations} are done" if len(trainer.history) != 1 else "It is done"
-        if trainer.history.has_reached(self.successful_score):
-            outcome = f"It scored {self.successful_score:g} within {iterations}"
+        if trainer.history.has_reached(self.plan.successful_score):
+            outcome = f"It reached Runner.successful_score within {iterations}"
         console.say(f"{outcome}. Results are in {directory.root}")
 
     def without_effect(self) -> list[str]:
@@ -166,8 +229,8 @@ class Runner(Plan):
 
     @property
     def ring_bytes(self) -> int:
-        """What its replay would take of an accelerator, whether or not this machine has one."""
-        return replay_location.wanted_bytes(self, self.agent)
+        """The bytes that the replay would take on an accelerator, even if this machine has none."""
+        return replay_location.wanted_bytes(self.plan, self.agent)
 
     def settings_text(self) -> str:
         return f"{self.config.text()}\n# Batches: {self._placement.wording}"
@@ -184,7 +247,7 @@ class Runner(Plan):
                 f"The run trains on {self._envs.task} and is evaluated on {evaluated.task}, "
                 "which Runner.create_eval_environment_fn makes."
             )
-        if self.switch_clears_replay and not isinstance(self.agent, ReplayAgent):
+        if self.plan.switch_clears_replay and not isinstance(self.agent, ReplayAgent):
             raise SettingError(
                 f"{type(self.agent).__name__} learns from its latest steps, so "
                 "Runner.switch_clears_replay would change nothing."
@@ -193,17 +256,16 @@ class Runner(Plan):
     def _warn_of_idle_interventions(self) -> None:
         is_new = self._forked and "Runner.interventions" in self._forked["changes"]
         start = self._forked["agent_steps"] if self._forked and is_new else 0
-        stop = self.num_iterations * self.training_steps
+        stop = self.plan.num_iterations * self.plan.training_steps
         for name in intervener.never_due(self._interventions, start, stop):
             console.warn(f"{name} is not due between steps {start:,} and {stop:,}. See its period.")
 
     def _resolve_config(self) -> resolved_config.ResolvedConfig:
-        settings = {f"Runner.{f.name}": getattr(self, f.name) for f in dataclasses.fields(Plan)}
-        settings["create_runner.schedule"] = settings.pop("Runner.schedule")
+        settings = self.plan.settings()
         if self.agent.pixel_range:  # The run's agent is rebuilt without its environment.
             settings["create_agent.pixel_range"] = self.agent.pixel_range
         # Only a pack's first seed makes the environments and traces the loss, and so calls all.
-        gin_state.used.update(sharing.once(sharing.current(), "called", gin_state.used.copy))
+        bindings.used.update(sharing.once(sharing.current(), "called", bindings.used.copy))
         config = resolved_config.resolve(settings)
         for name, text in config.values.items():  # Any spelling of the game is the same run.
             if name.endswith("create_atari_environment.game_name"):
@@ -218,9 +280,9 @@ class Runner(Plan):
         stored = self.fork and self.fork.description
         if self._directory.run_json.exists():
             stored = self._directory.description()
-        recorded = stored.get("replay_location", "host") if stored else None
+        recorded = stored["replay_location"] if stored else None
         self._placement = replay_location.choose(
-            self, self.agent, recorded, room, is_jax=self._envs.is_jax
+            self.plan, self.agent, recorded, room, is_jax=self._envs.is_jax
         )
 
     def _prepare_agent(self) -> None:
@@ -232,6 +294,8 @@ class Runner(Plan):
                 f"{self._directory.root} holds a run, whose save would replace the agent that was "
                 "loaded or trained. Choose another base_dir to go on from that agent."
             )
+        if is_callers:
+            self._require_learning()
         if is_new and self._has_run and not is_callers:  # The run was deleted, to start again.
             self.agent = self._create_agent()
             self._experience = self._open_experience()
@@ -240,52 +304,55 @@ class Runner(Plan):
 
     def _parts(self) -> Parts:
         measure = functools.partial(
-            diagnostics.measure, self.agent, self.diagnostics, self.diagnostic_states
+            diagnostics.measure,
+            self.agent,
+            self.plan.diagnostics,
+            self.plan.diagnostic_states,
+            latest_steps=self.plan.training_steps if self.plan.tasks else None,
         )
         return Parts(self.agent, self._curriculum, self._experience, self._interventions, measure)
 
     def _create_agent(self) -> BaseAgent:
-        agent = create_agent(self._envs, num_envs=self.num_envs, seed=self.seed)
-        if self.init_from is None and self.init_iteration != "latest":
+        agent = create_agent(self._envs, num_envs=self.plan.num_envs, seed=self.plan.seed)
+        if self.plan.init_from is None and self.plan.init_iteration != "latest":
             raise SettingError("Runner.init_iteration needs --init_from, to say of which run.")
         # A run that has been saved no longer needs the one that it started from.
         self._origin = None
-        if self.init_from is not None and not (self.fork or has_save(self._directory)):
+        if self.plan.init_from is not None and not (self.fork or has_save(self._directory)):
             self._origin = warm_start.load(
                 agent,
-                Path(self.init_from),
-                self.init_iteration,
+                Path(self.plan.init_from),
+                self.plan.init_iteration,
                 self._envs.name,
-                fresh_head=self.fresh_head,
+                fresh_head=self.plan.fresh_head,
             )
-        if self.freeze_torso:
+        if self.plan.freeze_torso:
             warm_start.freeze_torso(agent)
         return agent
 
     def _open_experience(self) -> Experience:
-        if self.replay_dir is None:
+        if self.plan.replay_dir is None:
             offline.require_online()
-            return OnlinePlay(self, self.agent, self._envs)
-        if not self.evaluation_budget:
+            return OnlinePlay(self.plan, self.agent, self._envs)
+        if not self.plan.evaluation_budget:
             console.warn(
                 "With no evaluation, an offline run has no score. Bind create_runner.schedule = "
                 "'continuous_train_and_eval', or use runner.evaluate afterwards."
             )
-        return offline.OfflineData(self.agent, Path(self.replay_dir), self._envs.name)
+        return offline.OfflineData(self.agent, Path(self.plan.replay_dir), self._envs.name)
 
     def _description(self) -> Tree:
         init_steps = self._origin and self._origin.agent_steps
         if self.fork:
-            init_steps = self.fork.description.get("init_steps")
+            init_steps = self.fork.description["init_steps"]
         return {
-            "seed": self.seed,
+            "seed": self.plan.seed,
             "replay_location": self._placement.location,
             "init_steps": init_steps,
-            "preset": self.fork.description.get("preset") if self.fork else self._preset,
+            "preset": self.fork.description["preset"] if self.fork else self._preset,
             "fork": self._forked,
-            "settings_revision": stored_settings.REVISION,
-            "protocol": self._curriculum.describe()
-            | {"max_steps_per_episode": self.max_steps_per_episode},
+            "definitions": user_code.definitions(self.config.callables),
+            "protocol": self._curriculum.describe(),
             "spaces": {
                 "num_actions": self.agent.num_actions,
                 "observation_shape": self.agent.observation_shape,
@@ -298,12 +365,12 @@ class Runner(Plan):
 @configurable(fixed=("base_dir", "fork"))
 def create_runner(
     base_dir: PathLike,
-    schedule: Schedule = "continuous_train_and_eval",
+    schedule: Schedule | None = None,  # By default, 'continuous_train_and_eval'.
     *,
     fork: Fork | None = None,
 ) -> Runner:
     """The runner that gin describes, for the run in `base_dir`."""
-    return Runner(base_dir, schedule=schedule, fork=fork)
+    return Runner(base_dir, fork=fork, **{"schedule": schedule} if schedule else {})
 
 
 def create_fork(
@@ -314,11 +381,12 @@ def create_fork(
     *,
     gin_files: Iterable[PathLike] = (),
     seed: int | None = None,
+    trust_code: bool = False,
 ) -> Runner:
     """A run that goes on from all of `parent`'s state after that iteration, or the latest it has.
 
-    It takes the parent's settings, then the files and bindings. Another `seed` gives it another
-    future. Once the fork has a save it no longer needs the parent, and the same call resumes it.
+    It takes the parent's settings, then the files and bindings. Another `seed` reseeds it.
+    Once the fork has a save it no longer needs the parent, and the same call resumes it.
     """
     run, fork = RunDirectory(base_dir), None
     if run.run_json.exists():
@@ -326,8 +394,9 @@ def create_fork(
         iteration = run.description()["fork"]["iteration"]
     if not has_save(run):
         fork = Fork(parent, iteration)
-    with gin_state.Snapshot().in_force():
-        load_gin_configs([(fork.parent if fork else run).config, *gin_files], gin_bindings)
+    with bindings.temporary():
+        files = [(fork.parent if fork else run).config, *gin_files]
+        load_gin_configs(files, gin_bindings, trust_code=trust_code)
         if seed is not None:
             flag_bindings.bind_seed(seed)
         return create_runner(base_dir, fork=fork)

@@ -9,12 +9,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import gin
 from absl import flags
 
 from replay.errors import SettingError
 from runner import cli
 from runner.config import flag_bindings
+from runner.config.bindings import bind
 from runner.output import console
 from runner.pack import Pack
 from runner.run_experiment import Runner, create_fork, create_runner, load_gin_configs
@@ -41,6 +41,7 @@ def _flags() -> flags.FlagValues:
     values.switch("freeze_torso", "Train only the output layers.")
     values.switch("debug", "Go through every phase in 400 steps, in a new directory.")
     values.switch("dry_run", "Print the settings, memory and disk, and write nothing.")
+    values.code()
     return values
 
 
@@ -56,7 +57,7 @@ def _train(options: flags.FlagValues) -> None:
 
 
 def _forks(options: flags.FlagValues, seeds: list[int] | None) -> Runner | Pack:
-    """Of a pack's folder, each seed is forked from its own run."""
+    """The forks to train. If --fork_from names a pack, each seed is forked from its own run."""
     if given := [name for name in _NOT_WITH_FORKS if options[name].present]:
         raise SettingError(f"A fork has its parent's settings, so it takes no --{given[0]}.")
     if not options.base_dir:
@@ -67,7 +68,13 @@ def _forks(options: flags.FlagValues, seeds: list[int] | None) -> Runner | Pack:
         own = origin if seed is None else origin / seed_folder(seed)
         parent = own if own.is_dir() else origin
         return create_fork(
-            parent, options.fork_iteration, base_dir, bindings, gin_files=files, seed=seed
+            parent,
+            options.fork_iteration,
+            base_dir,
+            bindings,
+            gin_files=files,
+            seed=seed,
+            trust_code=options.trust_code,
         )
 
     base_dir = cli.path(options.base_dir)
@@ -80,19 +87,21 @@ def _runs(options: flags.FlagValues, seeds: list[int] | None) -> Runner | Pack:
     files, bindings = cli.gin_inputs(options)
     if not files and not bindings:
         raise SettingError("Name a gin file, as in --gin_files=configs/rainbow.gin. See --help.")
-    load_gin_configs(files, bindings)
+    load_gin_configs(files, bindings, trust_code=options.trust_code)
     if options.debug:  # The user's own bindings still have the last word.
-        load_gin_configs(files, flag_bindings.debug_bindings() + bindings)
+        load_gin_configs(
+            files, flag_bindings.debug_bindings() + bindings, trust_code=options.trust_code
+        )
     if options.game is not None:
         flag_bindings.bind_game(cli.unquote(options.game))
     if options.seed is not None:
         flag_bindings.bind_seed(options.seed)
     for name in ("replay_dir", "init_from"):
         if (given := options[name].value) is not None:
-            gin.bind_parameter(f"Runner.{name}", str(cli.path(given).resolve()))
+            bind(f"Runner.{name}", str(cli.path(given).resolve()))
     for name in ("init_iteration", "freeze_torso"):
         if options[name].present:
-            gin.bind_parameter(f"Runner.{name}", options[name].value)
+            bind(f"Runner.{name}", options[name].value)
 
     base_dir = cli.path(options.base_dir) if options.base_dir else _default_dir(files, options)
     runs = Pack(base_dir, seeds) if seeds else create_runner(base_dir)

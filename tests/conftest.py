@@ -101,6 +101,8 @@ def clean_gin_and_directory(tmp_path, monkeypatch):
     gin.clear_config()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    # Training notes there which of the user's modules it has run.
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path.parent / "state"))
 
 
 @pytest.fixture

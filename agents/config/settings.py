@@ -15,7 +15,6 @@ import gin
 import pydantic
 
 from replay.errors import SettingError, suggestion
-from replay.released_modules import released_name
 
 _T = TypeVar("_T", bound=Callable[..., Any])
 _OUR_PACKAGES = ("agents.", "runner.")
@@ -48,8 +47,7 @@ def configurable(name: str | None = None, *, fixed: Sequence[str] = ()) -> Calla
             target = _checking(label, target)
         else:
             target.__init__ = _checking(label, target.__init__)
-        module = released_name(target.__module__)  # A gin name may start with it.
-        return gin.configurable(label, module, denylist=list(fixed) or None)(target)
+        return gin.configurable(label, denylist=list(fixed) or None)(target)
 
     return decorate
 

@@ -18,7 +18,7 @@ from replay.disk import folders
 from replay.errors import DamagedFileError, MissingFileError, UserError
 
 FORMAT_VERSION = 1  # Of a file that needs nothing newer.
-_NEWEST_FORMAT = 2
+_NEWEST_FORMAT = 3
 
 # Nested dicts whose leaves are NumPy arrays or JSON values.
 Tree = dict[str, Any]

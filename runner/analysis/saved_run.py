@@ -6,10 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-import gin
-
 from agents.base_agent import BaseAgent
-from agents.config import gin_state
 from agents.networks.base import Network
 from replay.disk import storage
 from replay.disk.storage import Tree
@@ -21,10 +18,10 @@ from replay.errors import (
 )
 from runner.compat import checkpoints as dopamine_checkpoints
 from runner.compat import logs as dopamine_logs
-from runner.config import gin_files, resolved_config
+from runner.config import bindings, resolved_config
 from runner.envs import atari_lib, game_names, gym_lib, tasks
 from runner.envs.factory import EnvFactory
-from runner.loading import saved_agent
+from runner.loading import configuration, saved_agent
 from runner.output import console
 from runner.runs import divergence, metrics
 from runner.runs.run_directory import RunDirectory
@@ -226,7 +223,7 @@ def _open_levodopa_run(run: RunDirectory, flags: RunFlags) -> SavedRun:
         run, flags.gin_files, [*in_float32, *flags.gin_bindings], trust_code=flags.trust_code
     ):
         agent = saved_agent.build_agent(run)
-        dataset = gin.get_bindings("Runner").get("replay_dir")
+        dataset = bindings.value("Runner", "replay_dir")
         unused = []
         if flags.gin_files or flags.gin_bindings:
             config = resolved_config.resolve({})
@@ -283,8 +280,7 @@ def _open_dopamine_run(folder: Path, flags: RunFlags) -> SavedRun:
     files = dopamine_checkpoints.find(folder)
     weights = first_that_opens(dopamine_checkpoints.read_weights, list(files.values()))
     game, num_actions = dopamine_checkpoints.guess_game(weights), None
-    with gin_state.Snapshot().in_force():
-        gin_files.load(flags.gin_files, flags.gin_bindings)
+    with configuration.loaded(flags.gin_files, flags.gin_bindings):
         if name := flags.game:
             create = (
                 atari_lib.create_atari_environment
@@ -296,11 +292,7 @@ def _open_dopamine_run(folder: Path, flags: RunFlags) -> SavedRun:
         agent = dopamine_checkpoints.build_agent(
             weights, flags.agent_name, game, num_actions, flags.seed
         )
-        unused = _unused(
-            f"{gin_state.short_name(name)}.{parameter}"
-            for (_, name), parameters in gin_state.bound.items()
-            for parameter in parameters
-        )
+        unused = _unused(bindings.names())
         if getattr(agent.learner.network, "input_bounds", None):
             console.say(
                 f"Inputs are rescaled as in Dopamine's files for {game}. If the run's were not, "

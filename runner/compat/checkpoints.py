@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import gin
 import numpy as np
 
 import agents
@@ -14,6 +13,7 @@ from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.dopamine import safe_pickle
 from replay.errors import DamagedFileError, SettingError
+from runner.config import bindings
 from runner.config.agent_names import AGENTS
 from runner.envs.gym_lib import INPUT_BOUNDS
 
@@ -127,8 +127,8 @@ def build_agent(
             options["network"] = functools.partial(agents.RainbowNetwork, num_cosines=cosines)
     else:
         inputs, units = weights["dense_0"]["kernel"].shape
-        bounds = gin.get_bindings(agents.MLPNetwork).get(
-            "input_bounds", INPUT_BOUNDS.get(str(game).split("-")[0])
+        bounds = bindings.value(
+            agents.MLPNetwork, "input_bounds", INPUT_BOUNDS.get(str(game).split("-")[0])
         )
         network = functools.partial(
             agents.MLPNetwork, num_layers=len(weights) - 1, hidden_units=units, input_bounds=bounds
@@ -161,7 +161,7 @@ def _identify(
         candidates = {1: named or agents.ImplicitQuantileAgent}
     elif named is agents.DQNAgent or (named is None and outputs <= _MOST_ATARI_ACTIONS):
         candidates = {1: agents.DQNAgent}
-    elif bound := gin.get_bindings(named or agents.RainbowAgent).get("num_atoms"):
+    elif bound := bindings.value(named or agents.RainbowAgent, "num_atoms"):
         candidates = {int(bound): named or agents.RainbowAgent}
     elif "value_head" in weights:
         candidates = {len(weights["value_head"]["bias"]): named or agents.RainbowAgent}

@@ -27,7 +27,7 @@ _SHARED_NAMES = ("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", "create_op
 _FORKS = "If a fork added it, docs/extending.md shows how to bring it along."
 _OLD_REPLAY = "dopamine.replay_memory."
 _ATARI = "create_atari_environment"
-_AS_PRESET = PACKAGED_CONFIGS / "translation"  # Its name in `stored_settings.CHANGES`.
+_AS_PRESET = PACKAGED_CONFIGS / "translation"  # Its name in `migrate.CHANGES`.
 
 
 def translate(statements: list[Statement]) -> tuple[list[Statement], list[str]]:

@@ -2,17 +2,17 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
-import gin
 import numpy as np
 from gymnasium import spaces
 
 from agents.base_agent import BaseAgent
-from agents.config import gin_state
+from agents.changes import Changes
 from agents.config.settings import configurable
 from agents.networks import images
 from replay.errors import SettingError
+from runner.config import bindings, registry
 from runner.config.agent_names import agent_class
 from runner.envs.factory import EnvFactory
 
@@ -22,12 +22,14 @@ _WIDEST_PIXEL_RANGE = 2**16  # Wider bounds only stand for none.
 @configurable(fixed=("environment", "num_envs", "seed"))
 def create_agent(
     environment: Any,
-    agent_name: Any = None,
+    agent_name: Annotated[Any, Changes.NEVER] = None,
     *,
     num_envs: int | None = None,
     seed: int = 0,
-    pixel_range: Sequence[float] | None = None,  # (low, high) of images. By default the space's.
-    channels_first: bool | None = None,  # Of images. By default the shape tells.
+    # The (low, high) of images. By default it is the space's.
+    pixel_range: Annotated[Sequence[float] | None, Changes.NEVER] = None,
+    # Whether images have their channels first. By default the shape tells.
+    channels_first: Annotated[bool | None, Changes.NEVER] = None,
 ) -> BaseAgent:
     """The configured agent, for the spaces of one environment or of a vector of them."""
     if pixel_range is None:
@@ -54,13 +56,11 @@ def create_agent(
 
 def _warn_of_uninherited(agent: type[BaseAgent]) -> None:
     """Gin gives a class its bindings in its constructor, which a subclass may never call."""
-    for parent in filter(None, map(gin_state.name_of, agent.__mro__[1:])):
-        bound = gin.get_bindings(parent, resolve_references=False)
-        own = gin_state.name_of(agent)
-        lost = sorted(
-            bound.keys() - (gin.get_bindings(own, resolve_references=False) if own else {})
-        )
-        if lost and not gin_state.was_called(parent):
+    for parent in filter(None, map(registry.name_of, agent.__mro__[1:])):
+        bound = bindings.of(parent)
+        own = registry.name_of(agent)
+        lost = sorted(bound.keys() - (bindings.of(own) if own else {}))
+        if lost and not bindings.was_called(parent):
             warnings.warn(
                 f"{agent.__name__} has a constructor of its own, as a dataclass does, so it does "
                 f"not inherit what is bound to {parent}: {', '.join(lost)}. Bind them to "
@@ -71,8 +71,8 @@ def _warn_of_uninherited(agent: type[BaseAgent]) -> None:
 
 def _warn_of_overridden(agent: type[BaseAgent], given: dict[str, Any]) -> None:
     """Names bindings that gin accepts on a user's subclass, and that `given` then replaces."""
-    owner = gin_state.name_of(agent)
-    for name, value in (gin.get_bindings(owner, resolve_references=False) if owner else {}).items():
+    owner = registry.name_of(agent)
+    for name, value in (bindings.of(owner) if owner else {}).items():
         if name in given and value not in (given[name], getattr(agent, name, None)):
             warnings.warn(
                 f"{owner}.{name} has no effect: the runner sets it, to {given[name]}.", stacklevel=1
@@ -94,4 +94,9 @@ def require_same_spaces(agent: BaseAgent, envs: EnvFactory) -> None:
         raise SettingError(
             f"{envs.name} has {envs.num_actions} actions and observations of shape {shape}, and "
             f"the agent has {agent.num_actions} and {agent.observation_shape}."
+        )
+    theirs, ours = np.dtype(envs.observation_space.dtype), np.dtype(agent.observation_dtype)
+    if not np.can_cast(theirs, ours, "same_kind" if ours.kind == "f" else "safe"):
+        raise SettingError(
+            f"{envs.name} has {theirs} observations, which the agent's {ours} cannot hold."
         )

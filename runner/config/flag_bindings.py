@@ -1,13 +1,9 @@
 """Flags such as --game and --debug are gin bindings underneath."""
 
-import copy
 from typing import Any
 
-import gin
-
-from agents.config import gin_state
 from replay.errors import SettingError
-from runner.config import agent_factory
+from runner.config import agent_factory, bindings, registry
 from runner.config.agent_names import agent_class
 from runner.config.plan import Plan
 from runner.envs import atari_lib, game_names, gym_lib, gymnax_lib, minatar_lib
@@ -30,9 +26,14 @@ _DEBUG_LIMITS = {
 
 
 def runner_setting(name: str) -> Any:
-    """The value that `Runner` would get."""
-    bound = gin.get_bindings("Runner", resolve_references=False)  # Or each @name() is called.
-    return copy.deepcopy(bound[name]) if name in bound else getattr(Plan, name)  # This resolves.
+    """The value that `Runner` would get for one setting."""
+    return bindings.value("Runner", name, getattr(Plan, name))
+
+
+def bind_default(setting: str, value: Any) -> None:
+    """Replaces a default or a packaged preset's value, but not one that the user has bound."""
+    if bindings.preset_of(setting) or not bindings.is_bound(setting):
+        bindings.bind(setting, value)
 
 
 def bind_game(game: str) -> None:
@@ -40,13 +41,13 @@ def bind_game(game: str) -> None:
     if runner_setting("tasks"):
         raise SettingError("Runner.tasks names the games, so --game cannot. Leave one of them out.")
     # A user's own function may wrap an Atari game. If not, the binding is reported.
-    gin.bind_parameter(_GAME_SETTINGS.get(create, "create_atari_environment.game_name"), game)
+    bindings.bind(_GAME_SETTINGS.get(create, "create_atari_environment.game_name"), game)
     if create is gym_lib.create_gym_environment and "-v" in game:
-        gin.bind_parameter("create_gym_environment.version", None)
+        bindings.bind("create_gym_environment.version", None)
 
 
 def bind_seed(seed: int) -> None:
-    gin.bind_parameter("Runner.seed", seed)
+    bindings.bind("Runner.seed", seed)
 
 
 def bound_game() -> str:
@@ -55,21 +56,19 @@ def bound_game() -> str:
     if tasks := runner_setting("tasks"):
         return "+".join(map(str, tasks))
     if create is minatar_lib.create_minatar_environment:
-        return minatar_lib.name_of(str(gin.get_bindings(create).get("game_name")))
+        return minatar_lib.name_of(str(bindings.value(create, "game_name")))
     if create in _GAME_SETTINGS:
-        bindings = gin.get_bindings(create)
-        return "-".join(
-            str(bindings[n]) for n in ("environment_name", "version") if bindings.get(n)
-        )
-    game = str(gin.get_bindings(atari_lib.create_atari_environment).get("game_name"))
+        parts = (bindings.value(create, name) for name in ("environment_name", "version"))
+        return "-".join(map(str, filter(None, parts)))
+    game = str(bindings.value(atari_lib.create_atari_environment, "game_name"))
     return game_names.find_game(game) or getattr(create, "__name__", "environment")
 
 
 def debug_bindings() -> list[str]:
     """Bindings for a run of seconds that still learns, copies the target, evaluates and saves."""
-    name = gin.get_bindings(agent_factory.create_agent).get("agent_name")
+    name = bindings.value(agent_factory.create_agent, "agent_name")
     agent = agent_class(name)
-    bindings = [
+    lines = [
         "Runner.num_iterations = 2",
         "Runner.training_steps = 200",
         "Runner.evaluation_steps = 100",
@@ -81,15 +80,12 @@ def debug_bindings() -> list[str]:
     ]
     for setting, most in _DEBUG_LIMITS.items():
         owner, parameter = setting.split(".")
-        if (
-            isinstance(value := gin.get_bindings(owner).get(parameter), int | float)
-            and value > most
-        ):
-            bindings.append(f"{setting} = {most}")
-    return bindings
+        if isinstance(value := bindings.value(owner, parameter), int | float) and value > most:
+            lines.append(f"{setting} = {most}")
+    return lines
 
 
 def _owner(agent: type, setting: str) -> str:
     """The class to bind `setting` on: a parent, where a subclass declares no settings."""
-    names = filter(None, map(gin_state.name_of, agent.__mro__))
-    return next(n for n in names if setting in gin_state.defaults(gin_state.matches(n)[0]))
+    names = filter(None, map(registry.name_of, agent.__mro__))
+    return next(n for n in names if setting in registry.defaults(registry.matches(n)[0]))

@@ -1,4 +1,4 @@
-"""From gin text to statements that know where they stand. Nothing is imported or bound yet."""
+"""Parses gin files into statements, each with its file and line. Nothing is imported or bound."""
 
 import contextlib
 import dataclasses
@@ -43,6 +43,7 @@ class Macro:
 class Statement:
     where: str  # For error messages.
     file: Path | None  # None for a binding given by itself.
+    includers: tuple[Path, ...] = dataclasses.field(default=(), kw_only=True)  # Outermost first.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +118,7 @@ class _Reader:
                 self.count_parts(item, macros, depth + 1)
 
     def _count(self, size: int, depth: int) -> None:
-        """Keeps the limits, as macros that each use the last one twice would fill any memory."""
+        """Enforces the limits: macros that each use the last one twice would fill any memory."""
         self._size += size
         if depth > MAX_DEPTH or self._size > MAX_SIZE:
             hint = " Is a macro defined by way of itself?" if depth > MAX_DEPTH else ""
@@ -151,9 +152,9 @@ class _Reader:
                 with located(where):
                     yield from self.read_file(find(parsed.filename, file and file.parent), files)
             elif isinstance(parsed, config_parser.ImportStatement):
-                yield Import(where, file, parsed.module)
+                yield Import(where, file, parsed.module, includers=files[:-1])
             elif isinstance(parsed, config_parser.BindingStatement):
-                yield Binding(where, file, *parsed[:4])
+                yield Binding(where, file, *parsed[:4], includers=files[:-1])
 
     def _parse(self, text: str, place: Callable[[int | None], str]) -> list[Any]:
         parsed: list[Any] = []

@@ -10,7 +10,7 @@ from typing import Any
 import gin
 import numpy as np
 
-from agents.config import gin_state
+from runner.config import bindings, registry
 from runner.config.gin_statements import map_leaves
 
 
@@ -20,6 +20,8 @@ class ResolvedConfig:
     at_default: set[str]
     imports: dict[str, str | None]
     without_effect: dict[str, str]  # Bound, but given to nothing that was built.
+    # The functions and classes that the values refer to, by name.
+    callables: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def text(self) -> str:
         groups = itertools.groupby(self.values.items(), lambda item: item[0].rsplit(".", 1)[0])
@@ -32,7 +34,7 @@ class ResolvedConfig:
         return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
     def changes_from(self, earlier: Mapping[str, str]) -> dict[str, tuple[str, str]]:
-        """The differences, as name -> (then, now). A new setting at its default is none."""
+        """The settings that differ, as name -> (then, now). A new one at its default does not."""
         changes = {}
         for name, value in self.values.items():
             if name not in earlier and name not in self.at_default:
@@ -43,31 +45,39 @@ class ResolvedConfig:
 
 
 def as_text(value: Any) -> str:
+    """A value as config.gin writes it, or "<…>" if gin has no way to write it."""
     return _Resolver().text(value)
 
 
+def is_writable(text: str) -> bool:
+    """Whether a stored setting can be bound again. One that was set from Python cannot."""
+    return not text.startswith("<")
+
+
 def forget_earlier_builds(except_for: Collection[str]) -> None:
-    for key in [key for key in gin_state.used if key[1].rsplit(".", 1)[-1] not in except_for]:
-        del gin_state.used[key]
+    """Makes `resolve` see only the configurables that are called from now on."""
+    for key in [key for key in bindings.used if key[1].rsplit(".", 1)[-1] not in except_for]:
+        del bindings.used[key]
 
 
 def resolve(overrides: Mapping[str, Any]) -> ResolvedConfig:
     """The settings of all that has been built. `overrides` did not come through gin."""
     resolver = _Resolver()
-    for key in list(gin_state.used):
+    for key in list(bindings.used):
         resolver.add(*key)
     for name, value in overrides.items():
         resolver.override(name, value)
 
     without_effect = {
-        scope if name == gin_state.MACRO else f"{_owner(scope, name)}.{parameter}": as_text(value)
-        for (scope, name), parameters in gin_state.bound.items()
+        scope if name == registry.MACRO else f"{_owner(scope, name)}.{parameter}": as_text(value)
+        for (scope, name), parameters in bindings.bound.items()
         for parameter, value in parameters.items()
         if not any(n == name and _is_within(s, scope) for s, n in resolver.seen)
     }
     without_effect = {name: text for name, text in without_effect.items() if name not in overrides}
     values = dict(sorted(resolver.values.items(), key=lambda item: item[0].lower().rsplit(".", 1)))
-    return ResolvedConfig(values, resolver.at_default, dict(gin_state.imports), without_effect)
+    imports = dict(bindings.origin.imports)
+    return ResolvedConfig(values, resolver.at_default, imports, without_effect, resolver.callables)
 
 
 class _Verbatim(str):
@@ -81,15 +91,17 @@ class _Resolver:
         self.values: dict[str, str] = {}
         self.at_default: set[str] = set()
         self.seen: set[tuple[str, str]] = set()
+        self.callables: dict[str, Any] = {}
 
     def add(self, scope: str, name: str) -> None:
         """Adds a configurable's settings, and those of everything that they refer to."""
-        if (scope, name) in self.seen or name in (gin_state.MACRO, gin_state.CONSTANT):
+        if (scope, name) in self.seen or name in (registry.MACRO, registry.CONSTANT):
             return
         self.seen.add((scope, name))
+        self.callables[registry.short_name(name)] = registry.target(name)
         # Written out, a subclass's defaults would override what is bound to its parent.
-        defaults = {} if gin_state.inherits_bindings(name) else gin_state.defaults(name)
-        bound = gin.get_bindings(f"{scope}/{name}".lstrip("/"), resolve_references=False)
+        defaults = {} if registry.inherits_bindings(name) else registry.defaults(name)
+        bound = bindings.of(f"{scope}/{name}".lstrip("/"))
         for parameter, value in (defaults | bound).items():
             setting, text = f"{_owner(scope, name)}.{parameter}", self.text(value)
             if parameter in defaults and value is defaults[parameter]:
@@ -116,8 +128,8 @@ class _Resolver:
             return _Verbatim(leaves[-1])
 
         text = repr(map_leaves(spelt, value))
-        is_writable = not any(leaf.startswith("<") for leaf in leaves)
-        return text if is_writable or text.startswith("<") else "<set from Python>"
+        is_whole = all(map(is_writable, leaves))
+        return text if is_whole or not is_writable(text) else "<set from Python>"
 
     def _leaf_text(self, value: Any) -> str:
         if isinstance(value, gin.config.ConfigurableReference):
@@ -128,18 +140,20 @@ class _Resolver:
             return repr(value).replace("inf", "1e999")
         if value is None or isinstance(value, str | bytes | int):
             return repr(value)
-        if name := gin_state.name_of(value):
-            self.add("", gin_state.matches(name)[0])
+        if name := registry.name_of(value):
+            self.add("", registry.matches(name)[0])
             return f"@{name}"
-        return f"<{getattr(value, '__qualname__', type(value).__qualname__)}, set from Python>"
+        named = value if hasattr(value, "__qualname__") else type(value)
+        self.callables[named.__qualname__] = named
+        return f"<{named.__qualname__}, set from Python>"
 
     def _reference_text(self, reference: Any) -> str:
         scope, name = reference.config_key
-        if name == gin_state.MACRO:
+        if name == registry.MACRO:
             self.seen.add((scope, name))
-            return self.text(gin_state.bound[scope, name]["value"])
-        if name == gin_state.CONSTANT:
-            text = self.text(gin_state.constants[scope])
+            return self.text(bindings.bound[scope, name]["value"])
+        if name == registry.CONSTANT:
+            text = self.text(registry.constants[scope])
             return f"%{scope}" if text.startswith("<") else text
         self.add(scope, name)
         return f"@{_owner(scope, name)}{'()' if reference.evaluate else ''}"
@@ -154,7 +168,7 @@ def _is_within(scope: str, outer: str) -> bool:
 
 
 def _owner(scope: str, name: str) -> str:
-    return f"{scope}/{gin_state.short_name(name)}".lstrip("/")
+    return f"{scope}/{registry.short_name(name)}".lstrip("/")
 
 
 def whole_number(text: str) -> int:

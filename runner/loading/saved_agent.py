@@ -1,27 +1,33 @@
 """Rebuilds the agent of a run, with the settings and weights that it saved."""
 
 import contextlib
-import re
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import gin
 from gymnasium import spaces
 
 from agents.base_agent import BaseAgent
-from agents.config import gin_state
+from agents.changes import Changes
 from replay.disk import storage
 from replay.disk.storage import PathLike, Tree
 from replay.errors import MissingFileError, SettingError
-from runner.config import flag_bindings, gin_files, gin_statements, stored_settings, user_code
+from runner.config import (
+    allowed_changes,
+    bindings,
+    flag_bindings,
+    gin_statements,
+    registry,
+    resolved_config,
+)
 from runner.config.agent_factory import create_agent
+from runner.config.gin_statements import Binding
 from runner.envs import tasks
 from runner.envs.factory import EnvFactory
 from runner.envs.game_names import require_protocol
+from runner.loading import configuration, trust, user_code
 from runner.output import console
-from runner.runs import checkpoints, divergence, metrics
-from runner.runs.run_directory import CHANGEABLE, RunDirectory
+from runner.runs import checkpoints, divergence, metrics, migrate
+from runner.runs.run_directory import RunDirectory
 
 _NOT_FOR_ACTING = (
     "environment_fn",
@@ -55,45 +61,54 @@ def configured_as(
 ) -> Iterator[None]:
     """Binds the run's settings for a while, and then the caller's again.
 
-    A run may be a stranger's, so no module is taken from inside it unless `trust_code`.
+    A run may be a stranger's, so its modules need `trust_code` unless the user has trained with
+    them. Code or settings that were edited after training are refused.
     """
     if not run.config.is_file():
         raise MissingFileError(f"{run.config} is missing. Resuming the run writes it again.")
-    more_files = [gin_statements.find(name) for name in more_files]
-    folders = user_code.folders_for_reading(run) + [path.parent for path in more_files]
-    if trust_code:  # Ahead of the working directory, which may have an edited one.
-        sys.path.insert(0, str(run.modules.resolve()))
-    with gin_state.Snapshot().in_force():
-        gin_files.load(
-            [run.config, *more_files],
-            more_bindings,
-            module_folders=[run.modules, *folders] if trust_code else folders,
-            untrusted=None if trust_code else run.root,
+    _require_unedited_config(run)
+    files = [gin_statements.find(name) for name in more_files]
+    folders = [path.parent for path in files]
+    with bindings.temporary():
+        configuration.load(
+            [run.config, *files], more_bindings, trust_code=trust_code, module_folders=folders
         )
-        user_code.warn_of_edits(run, gin_state.imports)
-        _warn_of_edited_config(run)
-        yield
+        with trust.code_of_stored_runs():
+            defined = (registry.matches(name) for name in run.description()["definitions"])
+            targets = [registry.target(found[0]) for found in defined if found]
+            user_code.require_unedited(run, {str(registry.name_of(t)): t for t in targets})
+            yield
 
 
-def _warn_of_edited_config(run: RunDirectory) -> None:
-    """An edit is heeded, but the results would pass for those of the settings in run.json."""
-    text, description = run.config.read_text("utf-8", "replace"), run.description()
-    bound = {name: change.earlier for name, change in stored_settings.outdated(description)}
-    bound |= dict(re.findall(r"^([\w./]+) *= *(.*?)(?: +#[^'\"\n]*)? *$", text, re.MULTILINE))
-    edits = [
-        f"{name} was {trained}, and is {bound.get(name, 'unbound')}"
-        for name, trained in description["settings"].items()
-        if name not in CHANGEABLE and trained != bound.get(name) and not trained.startswith("<")
-    ]
+def _require_unedited_config(run: RunDirectory) -> None:
+    """Results under an edited config.gin would pass for those of the settings in run.json."""
+    description = run.description()
+    settings, may_be_absent = description["settings"], migrate.outdated(description)
+    statements = configuration.read([run.config])
+    bound = {each.name: each.value for each in statements if isinstance(each, Binding)}
+    edits = []
+    for name, trained in settings.items():
+        if not resolved_config.is_writable(trained):
+            continue
+        if name in bound:
+            is_same = bound[name] == configuration.stored_binding(name, trained).value
+        else:
+            is_same = name in may_be_absent
+        if not is_same and allowed_changes.of(name, settings) < Changes.ON_RESUME:
+            now = repr(bound[name]) if name in bound else "unbound"
+            edits.append(f"{name} was {trained}, and is {now}")
     if edits:
-        console.warn(f"{run.config} was edited after training: {'; '.join(edits)}.")
+        raise SettingError(
+            f"{run.config} was edited after training: {'; '.join(edits)}. Undo the edit."
+        )
 
 
 def require_saved(run: RunDirectory, matters: Callable[[str], bool]) -> None:
     """Refuses a run whose config.gin lacks a setting that matters, unless it is bound now."""
     for name, value in run.description()["settings"].items():
         owner, parameter = name.rsplit(".", 1)
-        if value.startswith("<") and matters(name) and parameter not in gin.get_bindings(owner):
+        is_lost = not resolved_config.is_writable(value) and matters(name)
+        if is_lost and parameter not in bindings.of(owner):
             raise SettingError(
                 f"{name} was {value} when {run.root} was trained, so it cannot be rebuilt. Make it "
                 f"@gin.configurable in a module, then import and bind it in {run.config}."
@@ -102,13 +117,13 @@ def require_saved(run: RunDirectory, matters: Callable[[str], bool]) -> None:
 
 def build_agent(run: RunDirectory, seed: int | None = None) -> BaseAgent:
     """The run's agent before any training. Call it inside `configured_as`."""
-    seed = gin.query_parameter("Runner.seed") if seed is None else seed
+    seed = flag_bindings.runner_setting("seed") if seed is None else seed
     require_saved(run, lambda name: not name.endswith(_NOT_FOR_ACTING))
     return create_agent(SavedSpaces(**run.description()["spaces"]), seed=seed)
 
 
 def environments(run: RunDirectory, iteration: int, game: str = "") -> EnvFactory:
-    """Those that the run is evaluated on, or of another `game`. Call it inside `configured_as`."""
+    """The run's evaluation environments, or another `game`'s. Call it inside `configured_as`."""
     require_saved(run, lambda name: name.endswith("environment_fn"))
     setting, protocol = flag_bindings.runner_setting, run.description()["protocol"]
     trained_on, task = protocol.get("tasks") or [protocol["game"]], None
@@ -140,7 +155,7 @@ def load_agent(
     """A run's agent in `eval_mode`, with the weights of an iteration, "latest", "best" or "init".
 
     It reads neither the replay nor the optimizer's state, and leaves gin as it was. With
-    `trust_code` it may import the run's copies of the modules that it was trained with.
+    `trust_code` it imports the run's own copies of the modules that it was trained with.
     """
     run = RunDirectory.existing(run_dir)
     weights = read_weights(run, iteration, must_be_finite=False)
@@ -152,7 +167,7 @@ def load_agent(
 
 
 def read_weights(run: RunDirectory, iteration: int | str, *, must_be_finite: bool = True) -> Tree:
-    """The "params", and the "iteration" and "agent_steps" that they were saved at.
+    """An iteration's weights as "params", with the "iteration" and "agent_steps" of their save.
 
     It warns if the run diverged.
     """
@@ -176,6 +191,7 @@ def _read_weights(run: RunDirectory, iteration: int | str) -> Tree:
             "acting": state["agent"]["learner"]["target"],  # Unused, unless it is what acts.
             "iteration": -1,
             "agent_steps": steps,
+            "env_statistics": state.get("env_statistics"),
         }
 
     name = {"latest": max(numbered, default="init"), "-1": "init"}.get(str(iteration), iteration)

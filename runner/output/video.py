@@ -5,8 +5,9 @@ import importlib.util
 import itertools
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Protocol
 
 import gymnasium
 import numpy as np
@@ -14,12 +15,19 @@ from PIL import Image
 
 from replay.disk import storage
 from replay.errors import SettingError, UserError
-from runner.envs.factory import EnvFactory
 
 _INSTALL = "Install Levodopa with its video extra: pip install '.[video]' in its folder."
 
 
-def require_recordable(path: Path, envs: EnvFactory) -> None:
+class Drawable(Protocol):
+    """Environments that can play an episode again, and yield its screens."""
+
+    name: str
+
+    def screens(self, seed: int, actions: Iterable[int]) -> Iterator[np.ndarray]: ...
+
+
+def require_recordable(path: Path, envs: Drawable) -> None:
     """Fails now if the video would fail after the episodes have been played."""
     if path.suffix.lower() not in (".mp4", ".gif") or path.is_dir():
         raise SettingError(f"--video is {path}, and must be a file ending in .mp4 or .gif.")

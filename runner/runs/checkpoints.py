@@ -3,21 +3,18 @@
 Renaming that file into place commits the save. Only then is anything deleted.
 """
 
-import json
 from collections.abc import Callable
 from pathlib import Path
-
-import numpy as np
 
 from replay.disk import archive, storage
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, MissingFileError
 from runner.output import console
+from runner.runs import migrate
 from runner.runs.journal import Journal
 from runner.runs.run_directory import RunDirectory
 
 _STATE_FILE = "state.{}.safetensors"
-_FORMAT_WITH_JOURNAL = 2
 
 
 class Checkpoints:
@@ -33,11 +30,7 @@ class Checkpoints:
     def commit(self, state: Tree, segments: archive.ReplayArchive) -> None:
         folder, number = self._directory.checkpoints, self._number + 1
         needed = archive.files_named(state["agent"]["replay"])
-        rest, replay = dict(state), dict(state["agent"]["replay"])
-        lists = {"rows": rest.pop("rows", []), **{n: replay.pop(n) for n in ("live", "kept")}}
-        rest["agent"] = state["agent"] | {"replay": replay}
-        rest["journal"] = self._journal.write(number, lists)
-        storage.save_tree(folder / _STATE_FILE.format(number), rest, _FORMAT_WITH_JOURNAL)
+        write(folder / _STATE_FILE.format(number), state, self._journal, number)
 
         if self._has_tidied:
             storage.remove(folder / _STATE_FILE.format(number - 2))
@@ -50,7 +43,7 @@ class Checkpoints:
         self._number, self._segments, self._has_tidied = number, needed, True
 
     def share_with(self, other: RunDirectory) -> None:
-        """The save that was loaded. A journal is appended to, so that is copied."""
+        """Links the loaded save into another run. Its journal is copied, as that is appended to."""
         self._journal.copy_to(other.checkpoints, self._number)
         name = _STATE_FILE.format(self._number)
         storage.link(self._directory.checkpoints / name, other.checkpoints / name)
@@ -62,7 +55,7 @@ class Checkpoints:
         problems: list[str] = []
         for number, path in reversed(saves.items()):
             try:
-                state, journal = _read(path, number)
+                state, journal = read(directory, path, directory.checkpoints, number)
                 adopt(state)
             except (DamagedFileError, MissingFileError) as error:
                 problems.append(error.message)
@@ -88,25 +81,25 @@ class Checkpoints:
         return None
 
 
-def _read(path: Path, number: int) -> tuple[Tree, Journal]:
-    state = storage.load_tree(path)
-    if "journal" not in state:  # As `write_whole` and format 1 have it.
-        return state | {"rows": json.loads(state["rows"].tobytes())}, Journal(path.parent)
-    journal = Journal.read(path.parent, number, state.pop("journal"))
-    lists = {name: list(items) for name, items in journal.lists.items()}
-    state["rows"] = lists.pop("rows")
-    state["agent"]["replay"] |= lists
-    return state, journal
+def write(path: Path, state: Tree, journal: Journal, *copies: int) -> None:
+    """Writes a state file. The lists that grow with the run go to those copies of `journal`."""
+    rest, replay = dict(state), dict(state["agent"]["replay"])
+    lists = {"rows": rest.pop("rows", []), **{n: replay.pop(n) for n in ("live", "kept")}}
+    rest["agent"] = state["agent"] | {"replay": replay}
+    for copy in copies:
+        rest["journal"] = journal.write(copy, lists)
+    storage.save_tree(path, rest | {"format": migrate.FORMAT}, migrate.FORMAT)
 
 
-def write_whole(path: Path, state: Tree) -> None:
-    """A state file that has its lists in it, and so needs no journal."""
-    rows = np.frombuffer(json.dumps(state["rows"]).encode(), np.uint8)
-    storage.save_tree(path, state | {"rows": rows}, _FORMAT_WITH_JOURNAL)
-
-
-def read_whole(path: Path) -> Tree:
-    return _read(path, 0)[0]
+def read(run: RunDirectory, path: Path, journal_folder: Path, *copies: int) -> tuple[Tree, Journal]:
+    """A state file in today's format, with its lists from the first whole copy of its journal."""
+    state, journal = storage.load_tree(path), Journal(journal_folder)
+    if mark := state.pop("journal", None):
+        journal = Journal.read(journal_folder, mark, *copies)
+        lists = {name: list(items) for name, items in journal.lists.items()}
+        state["rows"] = lists.pop("rows")
+        state["agent"]["replay"] |= lists
+    return migrate.upgraded_save(state, run.description), journal
 
 
 def first_save(directory: RunDirectory) -> Path:

@@ -1,7 +1,6 @@
 """Whether a run's training reached a non-finite loss or weight, and where."""
 
 import contextlib
-import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.errors import UserError
 from runner.output import console
-from runner.runs import metrics
+from runner.runs import metrics, migrate
 from runner.runs.run_directory import RunDirectory
 
 _FILE = "diverged.json"
@@ -53,9 +52,7 @@ def warn_of_replay(folder: Path) -> None:
 
 def find(run: RunDirectory, rows: list[Tree]) -> Divergence | None:
     """The divergence of a run whose metrics are `rows`."""
-    # Up to release 0.2.0 a run trained on, so only its metrics and weights tell.
-    if iterations := _non_finite_losses(rows) + _non_finite_weights(run):
-        first = min(iterations)
+    if (first := migrate.first_diverged_iteration(rows, run.weights_by_iteration)) is not None:
         return Divergence(
             f"{run.root} diverged: its loss or weights became non-finite by iteration {first}.",
             first,
@@ -70,28 +67,3 @@ def find(run: RunDirectory, rows: list[Tree]) -> Divergence | None:
 
 def is_finite(weights: Tree) -> bool:
     return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(weights))
-
-
-def _non_finite_losses(rows: list[Tree]) -> list[int]:
-    """JSON has no NaN, so a non-finite loss is logged as null though updates were made."""
-    iterations, updates = [], 0
-    for row in rows:
-        loss, before, updates = row.get("loss", 0), updates, row.get("updates", updates)
-        if (loss is None and updates != before) or (
-            isinstance(loss, float) and not math.isfinite(loss)
-        ):
-            iterations.append(row["iteration"])
-    # A loaded agent brings its count of updates along, and may make none in the first iteration.
-    return [] if iterations == [0] else iterations
-
-
-def _non_finite_weights(run: RunDirectory) -> list[int]:
-    """Searches from the end, so a healthy run costs one file."""
-    iterations = []
-    with contextlib.suppress(UserError, OSError):
-        for iteration, path in reversed(run.weights_by_iteration().items()):
-            with contextlib.suppress(UserError):
-                if is_finite(storage.load_tree(path)["params"]):
-                    break
-                iterations.append(iteration)
-    return iterations

@@ -1,6 +1,7 @@
 """Whole states that a run keeps, and starting another run's directory from one.
 
-Their files never change once written, so they are shared by hard link.
+Their files never change once written, so they are shared by hard link. The rows of metrics go to
+one journal that all the kept states share, so each row is stored once and not in every state.
 """
 
 import contextlib
@@ -8,33 +9,50 @@ from pathlib import Path
 
 from replay.disk import archive, storage
 from replay.disk.storage import Tree
-from replay.errors import MissingFileError, UserError
+from replay.errors import DamagedFileError, MissingFileError, UserError
 from runner.runs import checkpoints
+from runner.runs.journal import Journal
 from runner.runs.run_directory import RunDirectory
 
 _STATE_FILE = "state.safetensors"
+_BOTH_COPIES = (0, 1)  # Of the journal, so that damage to one loses no state.
 
 
 def keep(run: RunDirectory, iteration: int, state: Tree) -> None:
-    """Its folder needs nothing that the run deletes later. Deleting the folder frees it."""
+    """Keeps the state after an iteration. It needs no other state, and nothing the run deletes."""
     folder = _folder(run, iteration)
     for entry in state["agent"]["replay"]["live"]:
         storage.link(run.replay / entry["name"], folder / entry["name"])
-    if (best := run.weights("best")).exists():
+    for best in run.checkpoints.glob("weights.best*"):
         storage.link(best, folder / best.name)
     storage.link(run.weights(iteration), folder / run.weights(iteration).name)
-    checkpoints.write_whole(folder / _STATE_FILE, state)
+    journal = _journal_before(run, iteration)
+    storage.remove(folder / _STATE_FILE)  # An earlier try at this iteration had other timings.
+    checkpoints.write(folder / _STATE_FILE, state, journal, *_BOTH_COPIES)
+
+
+def _kept_iterations(run: RunDirectory) -> list[int]:
+    folders = (path.parent.name for path in run.states.glob(f"*/{_STATE_FILE}"))
+    return sorted(int(name) for name in folders if name.isdecimal())
+
+
+def _journal_before(run: RunDirectory, iteration: int) -> Journal:
+    """The shared journal, as far as the states that were kept before this iteration need it."""
+    for earlier in reversed([number for number in _kept_iterations(run) if number < iteration]):
+        with contextlib.suppress(DamagedFileError, MissingFileError):
+            return _read_kept(run, earlier)[1]
+    return Journal(run.states)
+
+
+def _read_kept(run: RunDirectory, iteration: int) -> tuple[Tree, Journal]:
+    return checkpoints.read(run, _folder(run, iteration) / _STATE_FILE, run.states, *_BOTH_COPIES)
 
 
 def state_after(run: RunDirectory, iteration: int | None) -> Tree:
     """The run's state after that iteration, or after the latest one that it can be forked at."""
-    kept = sorted(
-        int(path.parent.name)
-        for path in run.states.glob(f"*/{_STATE_FILE}")
-        if path.parent.name.isdecimal()
-    )
-    if iteration in kept:
-        return checkpoints.read_whole(_folder(run, iteration) / _STATE_FILE)
+    kept = _kept_iterations(run)
+    if iteration is not None and iteration in kept:
+        return _read_kept(run, iteration)[0]
     newest = None
     with contextlib.suppress(UserError):
         newest = checkpoints.read_newest(run)
@@ -61,13 +79,12 @@ def start(run: RunDirectory, parent: RunDirectory, iteration: int) -> None:
         storage.link(source / segment, run.replay / segment)
     numbers = [number for number in parent.weights_by_iteration() if number < iteration]
     # A kept state has the best weights of its own time.
-    own = kept.glob("weights.*") if is_kept else ()
-    names: list[int | str] = (
-        ["init", *numbers] if is_kept else ["init", *numbers, iteration, "best"]
-    )
+    own = kept.glob("weights.*") if is_kept else parent.checkpoints.glob("weights.best*")
+    names: list[int | str] = ["init", *numbers] if is_kept else ["init", *numbers, iteration]
     for path in [*own, *filter(Path.exists, map(parent.weights, names))]:
         storage.link(path, run.checkpoints / path.name)
     if is_kept:
+        _read_kept(parent, iteration)[1].copy_to(run.checkpoints, 0)
         storage.link(kept / _STATE_FILE, checkpoints.first_save(run))
     else:
         checkpoints.share_newest(parent, run, iteration)

@@ -8,7 +8,7 @@ from typing import Any
 
 from replay.disk import storage
 from replay.disk.storage import Tree
-from replay.errors import DamagedFileError
+from replay.errors import DamagedFileError, first_that_opens
 
 Lists = dict[str, list[Any]]
 
@@ -33,13 +33,17 @@ class Journal:
                 items += added
 
     @classmethod
-    def read(cls, folder: Path, save: int, mark: Tree) -> "Journal":
-        """The journal as it was when `write` returned `mark`."""
-        path = folder / _FILE.format(save % 2)
-        text = storage.read_bytes(path)[: mark["length"]]
-        if hashlib.sha256(text).hexdigest() != mark["checksum"]:
-            raise DamagedFileError(f"{path} is damaged: its contents do not match their checksum.")
-        return cls(folder, text)
+    def read(cls, folder: Path, mark: Tree, *saves: int) -> "Journal":
+        """The journal as it was when `write` returned `mark`, from the copy of any of `saves`."""
+
+        def checked(save: int) -> bytes:
+            path = folder / _FILE.format(save % 2)
+            text = storage.read_bytes(path)[: mark["length"]]
+            if hashlib.sha256(text).hexdigest() != mark["checksum"]:
+                raise DamagedFileError(f"{path} is damaged: it does not match its checksum.")
+            return text
+
+        return cls(folder, first_that_opens(checked, saves))
 
     def copy_to(self, folder: Path, save: int) -> None:
         with storage.atomic_write(folder / _FILE.format(save % 2)) as file:

@@ -2,34 +2,15 @@
 
 from pathlib import Path
 
-import numpy as np
-
+from agents.changes import Changes
 from replay.disk import storage
 from replay.disk.storage import PathLike, Tree
 from replay.errors import MissingFileError, SettingError
-from runner.config import stored_settings
+from runner.config import allowed_changes
 from runner.config.resolved_config import ResolvedConfig
+from runner.runs import description as schema
+from runner.runs import migrate
 
-# These cannot alter the iterations already run, so they may differ on resuming.
-CHANGEABLE = (
-    "create_optimizer.rate_after_annealing",
-    "gpu_options.deterministic",
-    "gpu_options.tf32",
-    "Runner.chunk_steps",
-    "Runner.diagnostics",
-    "Runner.diagnostic_states",
-    "Runner.num_iterations",
-    "Runner.replay_dir",  # It may move. Its contents are compared instead.
-    "Runner.replay_location",
-    "Runner.successful_score",
-    "Runner.save_every_seconds",
-    "Runner.keep_replay",
-    "Runner.keep_state_every",
-    "Runner.keep_weights_every",
-    "Runner.skip_damaged_replay",
-    "Runner.wandb_project",
-)
-_DESCRIBED = {"protocol", "spaces", "imports", "settings"}
 _SEED_PREFIX = "seed_"
 _WEIGHTS_FILE = "weights.{}.safetensors"
 
@@ -77,12 +58,10 @@ class RunDirectory:
         return storage.numbered_files(self.checkpoints, _WEIGHTS_FILE)
 
     def description(self) -> Tree:
-        with storage.loaded_json(self.run_json) as description:
-            if missing := _DESCRIBED - description.keys():
-                raise ValueError(f"it lacks {', '.join(sorted(missing))}")
-            if not _is_well_formed(description):
-                raise ValueError("an entry is not of the kind that a run writes")
-        return description | {"settings": stored_settings.completed(description)}
+        """The run's run.json, checked and in today's format."""
+        with storage.loaded_json(self.run_json) as stored:
+            schema.check(description := migrate.DESCRIPTION_DEFAULTS | stored)
+        return migrate.upgraded_description(description)
 
     def require_same_run(self, config: ResolvedConfig) -> None:
         """Refuses a directory that holds another run, or files that a run would write over."""
@@ -105,7 +84,7 @@ class RunDirectory:
         lines = [
             f"  {name}: was {then}, is now {now}"
             for name, (then, now) in changes.items()
-            if name not in CHANGEABLE
+            if allowed_changes.of(name, config.values) < Changes.ON_RESUME
         ]
         if lines:
             raise SettingError(
@@ -115,41 +94,12 @@ class RunDirectory:
             )
 
     def describe(self, description: Tree, config: ResolvedConfig) -> None:
-        whole = {**description, "imports": config.imports, "settings": config.values}
+        """Writes run.json and config.gin."""
+        whole = {"settings_revision": migrate.REVISION, **description}
+        whole |= {"format_version": migrate.FORMAT}
+        whole |= {"imports": config.imports, "settings": config.values}
         storage.save_json(self.run_json, whole)
         storage.write_text(self.config, config.text())
-
-
-def _is_well_formed(description: Tree) -> bool:
-    match description:
-        case {
-            "protocol": {"game": str()},
-            "spaces": {
-                "num_actions": int(num_actions),
-                "observation_shape": list(shape),
-                "observation_dtype": str(dtype),
-                **others,
-            },
-            "imports": dict(imports),
-            "settings": dict(settings),
-        } if not others:
-            return (
-                all(type(size) is int and size > 0 for size in (num_actions, *shape))
-                and dtype in np.sctypeDict
-                and description.get("replay_location", "host") in ("device", "host")
-                and _is_fork_or_none(description.get("fork"))
-                and isinstance(description.get("settings_revision", 0), int)
-                and all(isinstance(folder, str | None) for folder in imports.values())
-                and all("." in name and isinstance(text, str) for name, text in settings.items())
-            )
-    return False
-
-
-def _is_fork_or_none(fork: object) -> bool:
-    match fork:
-        case None | {"parent": str(), "iteration": int(), "seed": int(), "changes": dict()}:
-            return True
-    return False
 
 
 def seed_folder(seed: int) -> str:
@@ -158,6 +108,6 @@ def seed_folder(seed: int) -> str:
 
 
 def seed_of(folder: Path) -> int | None:
-    """The seed that `seed_folder` named it for, if it did."""
+    """The seed in a folder name that `seed_folder` made, or None for any other name."""
     number = folder.name.removeprefix(_SEED_PREFIX)
     return int(number) if number.isdecimal() and number != folder.name else None

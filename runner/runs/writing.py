@@ -5,11 +5,13 @@ import errno
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 from replay.disk import folders, storage
 from replay.errors import UserError
-from runner.runs import locks
 
 _LOCK_FILE = ".lock"
+_WAIT_SECONDS = 1.0  # `is_in_use` holds the lock for an instant.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.ENOTDIR, errno.EISDIR)
 
@@ -42,14 +44,32 @@ def _is_within(name: str | None, path: Path) -> bool:
 @contextlib.contextmanager
 def writing_to(folder: Path, lock_name: str = _LOCK_FILE) -> Iterator[folders.Hold]:
     """Keeps other processes out of `folder`, and this one out of any that takes its place."""
-    with (
-        explaining_write_errors(folder),
-        folders.holding(folder) as hold,
-        locks.locked(hold, lock_name),
-    ):
-        yield hold
+    with explaining_write_errors(folder), folders.holding(folder) as hold:
+        try:
+            locked = filelock.FileLock(folder / lock_name).acquire(_WAIT_SECONDS)
+        except filelock.Timeout:
+            raise UserError(
+                f"Another process is working in {folder}. Stop it, or choose another directory."
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {folder}, as it cannot be locked: {error.strerror}. "
+                "Choose another directory."
+            ) from None
+        # The open file identifies the lock, so that deleting it stops this process's writes.
+        with locked, open(lock_name, "rb", opener=hold.folder.open) as file:
+            hold.watch(lock_name, file.fileno())
+            yield hold
 
 
 def is_in_use(folder: Path) -> bool:
-    """Whether some process is `writing_to` it."""
-    return locks.is_taken(folder / _LOCK_FILE)
+    """Whether some process is `writing_to` the folder."""
+    try:
+        if (folder / _LOCK_FILE).exists():
+            with filelock.FileLock(folder / _LOCK_FILE, timeout=0):
+                pass
+    except filelock.Timeout:
+        return True
+    except OSError:  # Someone else's folder can be read, but not locked.
+        return False
+    return False

@@ -5,19 +5,16 @@ import re
 from pathlib import Path
 from typing import Any
 
-import gin
 import numpy as np
 
 from agents.base_agent import FROM_ENVIRONMENT, BaseAgent
-from agents.config import gin_state
 from agents.networks.base import SET_BY_AGENT
 from replay.disk import storage
 from replay.disk.storage import Tree
-from replay.errors import UserError
-from runner.config import stored_settings
+from replay.errors import SettingError, UserError
+from runner.config import bindings, registry
 from runner.config.agent_names import AGENTS
 from runner.config.resolved_config import ResolvedConfig, as_text
-from runner.output import console
 from runner.runs import metrics
 from runner.runs.run_directory import RunDirectory
 
@@ -56,7 +53,6 @@ class BatchRecord:
         self._description: Tree = {
             _KEY: {"saved": None},
             "seed": int(seed) if isinstance(seed, int | np.integer) else None,
-            "settings_revision": stored_settings.REVISION,
             "protocol": protocol,
             "eval_protocol": eval_protocol,
         }
@@ -69,14 +65,14 @@ class BatchRecord:
             }
         if self._settings["create_agent.agent_name"].startswith("<"):
             self._description["preset"] = type(agent).__name__  # For its label.
-        self._is_off = self._holds_a_runners_run()
-        if self._is_off:
-            console.warn(f"{folder} holds another run, so reports will not show this training.")
+        if self._holds_a_runners_run():
+            raise SettingError(
+                f"{folder} holds another run, so this training's metrics could not be recorded "
+                "there. Choose another outdir."
+            )
 
     def begin(self, step: int, evaluations: int) -> None:
         """Keeps what an earlier call recorded up to `step`, and plans so many more evaluations."""
-        if self._is_off:
-            return
         earlier = metrics.read(self._run.metrics) if step else []
         self._rows = [row for row in earlier if row["agent_steps"] <= step]
         self._earlier_seconds = self._rows[-1]["elapsed_seconds"] if self._rows else 0.0
@@ -96,8 +92,6 @@ class BatchRecord:
         self, step: int, seconds: float, training: list[float], evaluation: list[float], more: Tree
     ) -> None:
         """Records an iteration, by the returns of its episodes and the agent's statistics."""
-        if self._is_off:
-            return
         row = {
             "iteration": len(self._rows),
             "agent_steps": step,
@@ -117,8 +111,6 @@ class BatchRecord:
 
     def note_save(self, name: str, *, is_last: bool = False) -> None:
         """The agent has been saved in the folder of this name, where analysis finds its replay."""
-        if self._is_off:
-            return
         self._description[_KEY]["saved"] = name
         if is_last:  # A round of many environments can pass several multiples of the interval.
             self._plan["num_iterations"] = len(self._rows)
@@ -143,7 +135,7 @@ class BatchRecord:
         plan = self._plan | {"seed": self._description["seed"]}
         values = self._settings | {f"Runner.{name}": as_text(value) for name, value in plan.items()}
         if self._is_ours:
-            config = ResolvedConfig(values, set(), dict(gin_state.imports), {})
+            config = ResolvedConfig(values, set(), dict(bindings.origin.imports), {})
             self._run.describe(self._description, config)
         else:
             path = self._run.root / OTHER_AGENTS_FILE
@@ -171,19 +163,19 @@ def _settings(agent: Any) -> dict[str, str]:
     }
     network = agent.learner.network
     settings |= _fields(agent, FROM_ENVIRONMENT) | _fields(network, SET_BY_AGENT)
-    if owner := gin_state.name_of(kind):  # What was passed may be a partial.
+    if owner := registry.name_of(kind):  # What was passed may be a partial.
         settings[f"{owner}.network"] = as_text(type(network))
     for part in re.findall(r"(?m)^@(\S+)$", "\n".join(settings.values())):
-        bound = gin.get_bindings(part, resolve_references=False)
+        bound = bindings.of(part)
         settings = {f"{part}.{n}": as_text(value) for n, value in bound.items()} | settings
     settings |= {f"ReplayBuffer.{n}": as_text(v) for n, v in agent.replay_size._asdict().items()}
     return settings
 
 
 def _fields(part: Any, left_out: tuple[str, ...]) -> dict[str, str]:
-    if not (owner := gin_state.name_of(type(part))):
+    if not (owner := registry.name_of(type(part))):
         return {}
-    bindable = gin_state.defaults(gin_state.matches(owner)[0])
+    bindable = registry.defaults(registry.matches(owner)[0])
     names = [
         f.name for f in dataclasses.fields(part) if f.name in bindable and f.name not in left_out
     ]

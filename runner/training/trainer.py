@@ -32,7 +32,6 @@ class Trainer:
         if self._iterations.finished:
             self._run(signals)
             return
-        notices.warn_if_annealed(self._plan, agent, len(self.history))
         try:
             self._run(signals)
         except DivergenceError as error:

@@ -136,11 +136,11 @@ def test_a_report_reads_any_agents_training_across_two_calls():
     assert "does not record all its settings" in "\n".join(found.notes)
 
 
-def test_a_run_that_is_in_the_folder_stays_as_it_is(capsys):
+def test_a_run_that_is_in_the_folder_stays_as_it_is():
     before = snapshot(write("out", "Pong", 0, [1]))
-    train_agent_batch_with_evaluation(Saver(), endless(), 6, None, 1, 6, "out")
-    assert snapshot("out").items() > before.items()
-    assert "holds another run" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="holds another run"):
+        train_agent_batch_with_evaluation(Saver(), endless(), 6, None, 1, 6, "out")
+    assert snapshot("out") == before
 
 
 @pytest.mark.slow

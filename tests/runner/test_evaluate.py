@@ -188,10 +188,12 @@ def test_what_makes_a_score_unlike_the_runs_own_is_said(weights_only, capsys):
     assert (result["truncated"], errors) == (0, "")
     assert "was trained on CartPole-v1, and plays CartPole-v0" in warnings("--game=CartPole-v0")[1]
 
-    config.write_text(config.read_text() + "Runner.max_steps_per_episode = 3  # Quicker.\n")
+    for file, then in ((config, " = {}\n"), (config.with_name("run.json"), '": "{}"')):
+        file.write_text(
+            file.read_text().replace(f"episode{then.format(200)}", f"episode{then.format(3)}")
+        )
     result, errors = warnings()
     assert result["truncated"] == 2
-    assert "Runner.max_steps_per_episode was 200, and is 3" in errors
     assert "2 of 2 episodes were cut off at 3 steps" in errors
 
 

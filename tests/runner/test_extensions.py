@@ -1,4 +1,3 @@
-import json
 import pickle
 import shutil
 import sys
@@ -15,11 +14,9 @@ from tests.helpers import (
     ROOT,
     assert_same_outcome,
     cartpole_flags,
-    finish,
     metrics,
     outcome,
     slow_except,
-    start,
     stop_at,
     train_cartpole,
     training_flags,
@@ -177,59 +174,6 @@ def test_a_part_that_breaks_the_contract_is_named_before_anything_is_written(
     assert not Path("run").exists()
 
 
-SCHEDULE = "open('imported', 'w').close()\n@gin.configurable\ndef half(*_): return 0.5\n"
-
-
-def test_a_resume_says_that_a_module_has_changed_and_keeps_both(capsys):
-    bindings = [mine(SCHEDULE), "DQNAgent.epsilon_fn = @half"]
-    train_cartpole("run", *bindings, "Runner.num_iterations = 1")
-    train_cartpole("run", *bindings, "Runner.num_iterations = 2")
-    assert "has changed" not in capsys.readouterr().err
-    mine(SCHEDULE.replace("0.5", "0.25"))
-    train_cartpole("run", *bindings)
-    assert "mine.py has changed since the run started" in capsys.readouterr().err
-    assert Path("run/modules/mine.py").read_text().endswith("0.5\n")
-    assert len(list(Path("run/modules").iterdir())) == 2
-
-
-@pytest.mark.parametrize("place", ["beside", "inside", "named"])
-def test_a_strangers_code_is_imported_only_when_asked(place, capsys, monkeypatch):
-    train_cartpole(
-        "run", mine(SCHEDULE), "DQNAgent.epsilon_fn = @half", "Runner.num_iterations = 1"
-    )
-    Path("download/code").mkdir(parents=True)
-    run = Path(shutil.move("run", "download/run")).resolve()
-    shutil.copy("mine.py", run)
-    shutil.move("mine.py", "download/code")
-    if place == "named":
-        description = json.loads((run / "run.json").read_text()) | {"imports": {"mine": "code"}}
-        (run / "run.json").write_text(json.dumps(description))
-    monkeypatch.chdir(run if place == "inside" else "download")
-    sys.path.insert(0, "")  # As under python -m.
-    sys.path_importer_cache.clear()
-    del sys.modules["mine"]
-
-    flags = [f"--checkpoint_dir={run}", "--episodes=1"]
-    assert evaluate.main(flags) == 1
-    assert "--trust_code" in capsys.readouterr().err
-    assert not Path("imported").exists()
-    assert evaluate.main([*flags, "--trust_code"]) == 0
-    assert Path("imported").exists()
-
-
-@pytest.mark.slow
-def test_a_module_beside_the_gin_file_is_found_by_the_runs_config_and_its_edit_is_named(capsys):
-    Path("project").mkdir()
-    Path("project/mine.gin").write_text(f"{mine(SCHEDULE)}\nDQNAgent.epsilon_fn = @half")
-    source = Path(shutil.move("mine.py", "project"))
-    flags = cartpole_flags("run", "Runner.num_iterations = 1")
-    assert train.main([*flags, "--gin_files=project/mine.gin"]) == 0
-    assert finish(start("train", ["--gin_files=run/config.gin"]))[0] == 0
-    source.write_text(source.read_text().replace("0.5", "0.25"))
-    load_agent("run")
-    assert "mine.py has changed since run was trained" in capsys.readouterr().err
-
-
 @pytest.mark.slow
 def test_a_users_optimizer_and_layer_names_survive_a_resume():
     module = mine("""
@@ -288,11 +232,6 @@ def test_a_head_of_the_same_shape_and_another_meaning_starts_afresh(capsys):
         flags = cartpole_flags(vmax, f"RainbowAgent.vmax = {vmax}", agent="rainbow")
         assert train.main([*flags, "--init_from=source", "--dry_run"]) == 0
         assert ("starts afresh" in capsys.readouterr().err) == is_fresh
-
-
-def test_training_past_the_end_of_annealing_is_named(capsys):
-    train_cartpole("run", "create_optimizer.anneal_end = 10")
-    assert "The learning rate is 0 from update 10" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def test_debug_on_real_atari_goes_through_every_phase():
     assert last["eval_episode_lengths"] == [100]
     assert last["train_average_return"] >= 10  # Raw rewards.
     described = json.loads((run / "run.json").read_text())
-    assert (described["format_version"], described["seed"]) == (1, 0)
+    assert (described["format_version"], described["seed"]) == (3, 0)
     assert described["protocol"]["rom_md5"] == "87e79cd41ce136fd4f72cc6e2c161bee"
     assert described["versions"]["ale-py"]
 
@@ -163,7 +163,7 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_in_a_file(is_terminal, monkey
 
 def test_a_successful_score_stops_the_run_and_a_higher_one_lets_it_go_on(capsys):
     assert len(metrics(train_cartpole("run", "Runner.successful_score = 0"))) == 1
-    assert "It scored 0 within 1 iteration" in capsys.readouterr().err
+    assert "successful_score within 1 iteration" in capsys.readouterr().err
     assert len(metrics(train_cartpole("run", "Runner.successful_score = 0"))) == 1
     train_cartpole("run", "Runner.successful_score = 500")
     assert_same_outcome("run", train_cartpole("unbroken"))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from agents.config import gin_state
 from runner import run_experiment  # noqa: F401, as it defines our gin names.
+from runner.config import registry
 from runner.config.resolved_config import as_text, comparable
 from runner.reporting.notes import Notes, Topic
 from runner.reporting.runs import PATHS, UNSET, Run
@@ -130,8 +130,8 @@ def _varying(runs: list[Run], entries: Callable[[Run], dict[str, str]]) -> set[s
 def _our_default(name: str) -> str | None:
     """A setting's default, which is how a run from before that setting behaves."""
     owner, parameter = name.rsplit(".", 1)
-    ours = [n for n in gin_state.matches(owner) if n.startswith(("agents.", "runner."))]
-    defaults = gin_state.defaults(ours[0]) if ours else {}
+    ours = [n for n in registry.matches(owner) if n.startswith(("agents.", "runner."))]
+    defaults = registry.defaults(ours[0]) if ours else {}
     return comparable(as_text(defaults[parameter])) if parameter in defaults else None
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, UserError
+from runner.config import allowed_changes
 from runner.config.plan import Plan
 from runner.config.resolved_config import whole_number
 from runner.envs.game_names import ROM_IDS
@@ -34,11 +35,14 @@ from runner.reporting.runs import (
 from runner.runs import divergence, metrics
 from runner.runs.history import History
 from runner.runs.metrics import column, columns
-from runner.runs.run_directory import CHANGEABLE, RunDirectory
+from runner.runs.run_directory import RunDirectory
 from runner.sweeps.job import ERROR_FILE
 from runner.training import batch_record
 
-_IRRELEVANT = (*(n for n in CHANGEABLE if not n.startswith("create_optimizer.")), "Runner.seed")
+_IRRELEVANT = (
+    *(n for n in allowed_changes.on_resume() if not n.startswith("create_optimizer.")),
+    "Runner.seed",
+)
 _GAME_NAMES = (".game_name", ".environment_name")
 _GAME_SETTINGS = (
     "Runner.tasks",

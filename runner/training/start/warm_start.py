@@ -15,13 +15,19 @@ from agents.networks.bound import AUXILIARY
 from replay.disk.storage import Tree
 from replay.errors import MissingFileError, SettingError
 from runner.compat import checkpoints as dopamine_checkpoints
+from runner.config import registry
 from runner.config.agent_names import AGENTS
+from runner.config.resolved_config import ResolvedConfig, comparable
 from runner.envs.emulators import AtariProtocol, Emulators
 from runner.envs.game_names import find_game, same_game
-from runner.loading import saved_agent
+from runner.loading import saved_agent, user_code
 from runner.output import console
 from runner.runs import divergence
 from runner.runs.run_directory import RunDirectory
+
+_INPUTS = ("pixel_range", "channels_first")
+# A network's settings that concern only its head, its training or its precision.
+_SAME_FEATURES = ("dueling", "noisy", "noise_sigma", "dropout", "compute_dtype", "num_cosines")
 
 
 class Source(NamedTuple):
@@ -29,23 +35,30 @@ class Source(NamedTuple):
     game: str | None = None  # Dopamine's checkpoints say neither this,
     settings: dict[str, str] | None = None  # nor these.
     agent_steps: int | None = None
+    run: RunDirectory | None = None
 
-    def warn_of_other_network(self, settings: dict[str, str]) -> None:
-        """Weights of the same shapes compute other features under other such settings."""
+    def require_same_network(self, config: ResolvedConfig, network: type) -> None:
+        """Refuses settings or code under which the same weights would compute other features."""
         for name, theirs in (self.settings or {}).items():
-            is_networks = "Network." in name or name.endswith((".pixel_range", ".channels_first"))
-            if is_networks and settings.get(name, theirs) != theirs:
-                console.warn(
-                    f"{name} is {settings[name]}, and the weights of --init_from were trained "
-                    f"with {theirs}."
+            owner, parameter = name.rsplit(".", 1)
+            is_networks = owner == registry.name_of(network) and parameter not in _SAME_FEATURES
+            ours = config.values.get(name, theirs)
+            if (is_networks or parameter in _INPUTS) and comparable(ours) != comparable(theirs):
+                raise SettingError(
+                    f"{name} is {ours}, and the weights of --init_from were trained with "
+                    f"{theirs}, so they would compute other features. Bind the same value."
                 )
+        if self.run:
+            for module, source in user_code.own_sources([network.__module__]).items():
+                user_code.require_same_module(self.run, module, source)
+            user_code.require_same_definitions(self.run, {network.__name__: network})
 
 
 def load(
     agent: BaseAgent, source: Path, iteration: int | str, game: str, *, fresh_head: bool
 ) -> Source:
     """Gives the online and target networks those weights. The optimizer starts afresh."""
-    saved, their_game, settings, _ = found = _read(source, iteration)
+    saved, their_game, settings, *_ = found = _read(source, iteration)
     own = agent.learner.weights()
     heads, their_heads = ({n: w[n] for n in filter(is_head, w)} for w in (own, saved))
     fits = _shapes(heads) == _shapes(their_heads) and _means_the_same(agent, settings)
@@ -76,7 +89,7 @@ def freeze_torso(agent: BaseAgent) -> None:
 
 
 def _read(source: Path, iteration: int | str) -> Source:
-    """No code of that run is imported."""
+    """Reads the weights of a run, ours or Dopamine's, without importing any of its code."""
     if folder := dopamine_checkpoints.folder_of(source):
         files = {str(number): path for number, path in dopamine_checkpoints.find(folder).items()}
         path = [*files.values()][-1] if iteration == "latest" else files.get(str(iteration))
@@ -90,7 +103,7 @@ def _read(source: Path, iteration: int | str) -> Source:
     run = RunDirectory.existing(source)
     saved, description = saved_agent.read_weights(run, iteration), run.description()
     game = description["protocol"]["game"]
-    return Source(saved["params"], game, description["settings"], saved["agent_steps"])
+    return Source(saved["params"], game, description["settings"], saved["agent_steps"], run)
 
 
 def _means_the_same(agent: BaseAgent, settings: dict[str, str] | None) -> bool:

@@ -127,7 +127,7 @@ def test_a_mistake_is_explained_before_anything_is_written(line, message, capsys
     ("flags", "message"),
     [
         ([], "Name a gin file"),
-        (["--gin_file=dqn.gin"], "Did you mean --gin_files?"),
+        (["--gin_file=dqn.gin"], "Did you mean: gin_files"),
         (["--gin_files", "dqn.gin", "rainbow.gin"], "'rainbow.gin' belongs to no flag"),
         (["--gin_files=dqn.gin", "--seed=-1"], "seed"),
         (["--gin_files=dqn.gin", "--game=Pnog"], "Did you mean Pong?"),

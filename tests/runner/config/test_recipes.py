@@ -4,7 +4,7 @@ import gin
 import pytest
 
 from replay.disk import storage
-from runner.config import gin_files
+from runner.loading import configuration
 from runner.run_experiment import load_gin_configs
 from runner.runs.run_directory import RunDirectory
 
@@ -31,7 +31,7 @@ def bound(name):
 
 
 @pytest.mark.parametrize(("preset", "settings"), CORRECTED.items())
-def test_a_corrected_preset(preset, settings, tmp_path, capsys):
+def test_a_corrected_preset(preset, settings, tmp_path):
     if preset == "DER.gin":
         (tmp_path / preset).write_text(
             "import dopamine.labs.atari_100k.eval_run_experiment\nAtari100kRainbowAgent.seed = 0"
@@ -44,6 +44,5 @@ def test_a_corrected_preset(preset, settings, tmp_path, capsys):
     spaces = {"num_actions": 6, "observation_shape": [84, 84, 1], "observation_dtype": "uint8"}
     description = {"protocol": {"game": "Pong", "rom_md5": ""}, "spaces": spaces, "imports": {}}
     storage.save_json(tmp_path / "run.json", description | {"settings": stored})
-    gin_files.keep_stored_settings(RunDirectory(tmp_path))
+    configuration.keep_stored_settings(RunDirectory(tmp_path))
     assert {name: bound(name) for name in settings} == {n: v[1] for n, v in settings.items()}
-    assert "is from an earlier release, and keeps" in capsys.readouterr().err

@@ -15,9 +15,9 @@ def test_the_last_two_saves_give_their_lists_back_whatever_happened_before():
                 rng.shuffle(items)
             case 1:  # Killed before the save was committed, and resumed.
                 journal.write(save, {"items": ["lost"]})
-                journal = Journal.read(folder, save - 1, saves[-1][0])
+                journal = Journal.read(folder, saves[-1][0], save - 1)
             case 2:
                 (folder / f"journal.{save % 2}.jsonl").unlink()
         saves.append((journal.write(save, {"items": items}), list(items)))
         for number, (mark, expected) in list(enumerate(saves))[-2:]:
-            assert Journal.read(folder, number, mark).lists == {"items": expected}
+            assert Journal.read(folder, mark, number).lists == {"items": expected}

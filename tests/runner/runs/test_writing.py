@@ -1,18 +1,13 @@
 """No process writes to a folder that has taken the place of the one it locked."""
 
-import contextlib
 import errno
 import fcntl
 import itertools
-import json
 import os
 import pkgutil
 import shutil
 import signal
-import socket
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -206,63 +201,28 @@ def test_a_sweep_whose_folder_is_replaced_writes_no_error_there_and_starts_no_mo
     assert snapshot("sweep") == {"CartPole-v1/seed_0/train.log": b"The new sweep's."}
 
 
-@pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
-def no_flock(request, monkeypatch):
-    def refuse(*_):
-        raise OSError(request.param, os.strerror(request.param))
-
-    monkeypatch.setattr(fcntl, "flock", refuse)
-
-
-def test_without_flock_a_second_process_is_still_refused(no_flock):
+def test_a_second_writer_is_refused_until_the_first_is_done(monkeypatch):
+    monkeypatch.setattr("runner.runs.writing._WAIT_SECONDS", 0)
     with writing_to(Path("run")):
         assert is_in_use(Path("run"))
-        with pytest.raises(UserError, match=f"process {os.getpid()} on"), writing_to(Path("run")):
+        with pytest.raises(UserError, match="Another process"), writing_to(Path("run")):
             pass
         assert is_in_use(Path("run"))
     assert not is_in_use(Path("run"))
 
 
-@pytest.mark.parametrize(
-    ("owner", "age", "is_stale"),
-    [
-        ("ended", 0, True),
-        ("alive", 999, False),
-        ("reused pid", 999, True),
-        ("elsewhere", 0, False),
-        ("elsewhere", 999, True),
-        ("cut off", 999, True),
-    ],
-)
-def test_a_soft_lock_is_taken_over_only_when_it_is_stale(no_flock, owner, age, is_stale):
-    with subprocess.Popen(["true"]) as ended:
+def test_a_file_system_that_cannot_lock_is_refused(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.raises(UserError, match="cannot be locked"), writing_to(Path("run")):
         pass
-    us = {"host": socket.gethostname(), "pid": os.getpid()}
-    us["started"] = psutil.Process().create_time()
-    changes = {
-        "ended": {"pid": ended.pid},
-        "reused pid": {"started": 0},
-        "elsewhere": {"host": "b"},
-    }
-    Path("run").mkdir()
-    Path("run/.lock").touch()
-    lock = Path("run/.lock.owner")
-    lock.write_text("" if owner == "cut off" else json.dumps(us | changes.get(owner, {})))
-    os.utime(lock, (time.time() - age,) * 2)
-    assert is_in_use(Path("run")) != is_stale
-    refusal = pytest.raises(UserError, match=r"delete run/\.lock\.owner")
-    with contextlib.nullcontext() if is_stale else refusal, writing_to(Path("run")):
-        assert json.loads(lock.read_text()) == us
 
 
-def test_the_owner_of_a_soft_lock_keeps_it_fresh_and_stops_once_it_is_taken(no_flock, monkeypatch):
-    monkeypatch.setattr("runner.runs.locks._TOUCH_SECONDS", 0.001)
-    lock = Path("run/.lock.owner")
-    with pytest.raises(UserError, match="owner was replaced"), writing_to(Path("run")):
-        os.utime(lock, (0, 0))
-        while not lock.stat().st_mtime:
-            time.sleep(0.001)
-        lock.unlink()
-        lock.write_text("another's")
+def test_a_writer_whose_lock_is_replaced_stops():
+    with pytest.raises(UserError, match="lock was replaced"), writing_to(Path("run")):
+        Path("run/.lock").unlink()
+        Path("run/.lock").touch()
         storage.write_text(Path("run/file"), "")
-    assert snapshot("run") == {".lock": b"", ".lock.owner": b"another's"}
+    assert not Path("run/file").exists()

@@ -116,7 +116,7 @@ def test_one_failure_stops_no_other_and_its_error_is_shown(capsys):
         (["--slurm", "--dry_run", "--slurm_mem=lots"], "must be like 32, 32G"),
         (["--slurm", "--dry_run", "--slurm_mem=0"], "must be like 32, 32G"),
         (["--slurm", "--dry_run", "--slurm_gpus=a100"], "must be like 1 or a100:1"),
-        (["--slurm", "--dry_run", "--slurm_cpus=4c"], "it must be a whole number"),
+        (["--slurm", "--dry_run", "--slurm_cpus=4c"], "flag --slurm_cpus=4c"),
         (["--status"], "holds no sweep"),
     ],
 )

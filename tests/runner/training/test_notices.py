@@ -42,40 +42,6 @@ def test_a_run_that_diverges_fails_by_name_and_keeps_its_last_good_save(agent, c
     assert all(np.isfinite(array).all() for array in jax.tree.leaves(weights))
 
 
-def test_clipping_is_named_once_when_it_first_changes_a_reward(capsys):
-    train_cartpole("clipped", *DOUBLED, "DQNAgent.clip_rewards = True")
-    assert capsys.readouterr().err.count("Bind DQNAgent.clip_rewards = False") == 1
-    train_cartpole("raw", *DOUBLED, "DQNAgent.clip_rewards = False")
-    train_cartpole("within", "DQNAgent.clip_rewards = True")
-    assert "clip" not in capsys.readouterr().err.replace("clipped", "")
-
-
-def test_the_cap_of_the_cartpole_presets_is_named_when_it_cuts_another_environment(capsys):
-    one = "Runner.num_iterations = 1"
-    assert train.main([*cartpole_flags("acrobot", one), "--game=Acrobot-v1"]) == 0
-    error = capsys.readouterr().err
-    assert "Acrobot-v1 was cut after 200 steps" in error
-    assert "Bind a larger Runner.max_steps_per_episode" in error
-    # Its own limit, at the same step, is part of the task.
-    assert train.main([*cartpole_flags("car", one), "--game=MountainCar-v0"]) == 0
-    assert "was cut" not in capsys.readouterr().err
-
-
-def test_extending_an_annealed_run_is_named_first_and_can_go_on_learning(capsys):
-    def extended(iterations, *bindings):
-        annealed = ["create_optimizer.anneal_end = 30", "Runner.finish_episodes = False"]
-        train_cartpole("run", *annealed, f"Runner.num_iterations = {iterations}", *bindings)
-        return capsys.readouterr().err, load_agent("run").learner.weights()["head"]["kernel"]
-
-    assert "learning rate" not in extended(1)[0]
-    _, annealed = extended(2)
-    error, stalled = extended(3)
-    assert error.index("The learning rate is 0 from update 30") < error.index("teration 2:")
-    error, learned = extended(4, "create_optimizer.rate_after_annealing = 1e-4")
-    assert "learning rate" not in error
-    assert np.array_equal(annealed, stalled) and not np.array_equal(stalled, learned)
-
-
 def test_a_run_with_no_update_says_so(capsys):
     train_cartpole("run", "DQNAgent.min_replay_history = 10_000")
     assert "with no update, so its scores are those of the initial" in capsys.readouterr().err
@@ -119,12 +85,10 @@ def test_clipping_a_dataset_is_named(capsys):
     assert capsys.readouterr().err.count("replay are clipped to ±1") == 1
 
 
-def test_a_support_without_the_returns_and_too_few_states_are_named(capsys):
+def test_diagnostics_on_too_few_states_give_no_coherence():
     bindings = ["Runner.diagnostics = [@feature_diagnostics]", "Runner.diagnostic_states = 8"]
     flags = cartpole_flags("run", "Runner.num_iterations = 1", *bindings, agent="rainbow")
-    assert train.main([*flags, "--game=Acrobot-v1"]) == 0
-    error = capsys.readouterr().err
-    assert error.count("Bind a negative RainbowAgent.vmin") == 1
+    assert train.main(flags) == 0
     assert "coherence" not in metrics("run")[0]
     assert "srank in training on 8 states" in load_report(["run"]).curves
     assert metrics("run")[0]["diagnostic_states"] == 8
@@ -140,12 +104,11 @@ def test_evaluation_on_another_game_is_named_and_is_not_that_games_score(capsys)
 
 
 @pytest.mark.slow
-def test_what_differs_in_the_weights_that_runs_start_from_is_named(capsys):
-    one, raw = "Runner.num_iterations = 1", "MLPNetwork.input_bounds = None"
+def test_what_differs_in_the_weights_that_runs_start_from_is_named():
+    one = "Runner.num_iterations = 1"
     for seed in (1, 2):
-        train_cartpole("source", raw, f"Runner.num_iterations = {seed}")
+        train_cartpole("source", f"Runner.num_iterations = {seed}")
         train_cartpole(f"runs/{seed}", one, "Runner.init_from = 'source'", f"Runner.seed = {seed}")
-    assert "the weights of --init_from were trained with None" in capsys.readouterr().err
     assert any("differ in the steps of Runner.init_from" in n for n in load_report(["runs"]).notes)
 
 

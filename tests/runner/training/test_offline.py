@@ -126,8 +126,8 @@ def test_a_dataset_that_has_changed_is_refused(data, capsys):
         np.save(file, 2 * values)
     assert offline("run") == 1
     assert "has changed since the run started: shard 2 is" in capsys.readouterr().err
-    assert train.main(cartpole_flags("run")) == 1
-    assert "trained offline" in capsys.readouterr().err
+    assert train.main(cartpole_flags("run", "Runner.replay_dir = None")) == 1
+    assert "offline" in capsys.readouterr().err
     assert len(metrics("run")) == 1
 
 

@@ -1,0 +1,246 @@
+"""Upgrades what earlier releases stored, as it is read. No other module knows formats 1 and 2.
+
+`upgraded_description` is for run.json, `upgraded_statements` for config.gin, and `upgraded_save`
+for every state file. `CHANGES` lists the defaults and presets that have changed.
+"""
+
+import contextlib
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from agents.networks.images import has_channels_first
+from replay.disk import storage
+from replay.disk.storage import Tree
+from replay.errors import UserError
+from runner.config import registry
+from runner.config.gin_statements import Binding, Import, Reference, Statement, replace_names
+
+FORMAT = 3  # Of run.json and of state files.
+REVISION = 3  # Of the defaults and presets, in run.json. A release that adds to CHANGES raises it.
+
+
+# Settings
+
+
+class Change(NamedTuple):
+    """A setting whose default, or whose value in `preset`, is no longer what older runs had."""
+
+    binding: str
+    earlier: str  # As config.gin writes it.
+    preset: str | None = None
+    matters: Callable[[Tree], bool] = lambda description: True  # Given a run's run.json.
+    revision: int = 1  # The first that has the change.
+
+
+def _may_scale_otherwise(description: Tree) -> bool:
+    spaces = description["spaces"]
+    is_atari = "rom_md5" in description["protocol"] and spaces["observation_dtype"] == "uint8"
+    return len(spaces["observation_shape"]) > 1 and not is_atari
+
+
+def _may_have_channels_first(description: Tree) -> bool:
+    return has_channels_first(description["spaces"]["observation_shape"]) is not False
+
+
+def _has_a_cap(description: Tree) -> bool:
+    return "Runner.max_steps_per_episode" in description["settings"]
+
+
+def _plays_seaquest(description: Tree) -> bool:
+    protocol = description["protocol"]
+    return "Seaquest-MinAtar" in (protocol["game"], *(protocol.get("tasks") or ()))
+
+
+# A run stores every setting, and a resume keeps those that nothing binds. So a changed default
+# needs an entry only if older runs lack the setting, and a changed preset always needs one.
+CHANGES = [
+    Change("create_agent.pixel_range", "(0, 255)", matters=_may_scale_otherwise),
+    Change("create_agent.channels_first", "False", matters=_may_have_channels_first),
+    Change("Resets.keep_count", "True"),
+    Change("create_optimizer.count_per", "'optimizer'", "dqn_resets.gin"),
+    Change("ReDo.period", "1000", "dqn_redo.gin"),
+    Change("ReDo.batch_size", "64", "dqn_redo.gin"),
+    Change("PQNAgent.epsilon_eval", "0.001", "pqn.gin"),
+    Change("PrioritizedReplayBuffer.priority_beta", "0.0", "btr.gin"),
+    Change("PrioritizedReplayBuffer.priority_epsilon", "1e-10", "btr.gin"),
+    Change("ImpalaNetwork.first_cosine", "1", "btr.gin"),
+    *(
+        Change(f"{scope}create_atari_environment.max_start_noops", earlier, preset)
+        for scope, earlier in [("", "0"), ("eval/", "29")]
+        for preset in ("der.gin", "translation")
+    ),
+    Change("Runner.finish_episodes", "True", "translation", revision=2),
+    Change("Runner.max_steps_per_episode", "200", "cartpole.gin", _has_a_cap, revision=3),
+    Change("create_minatar_environment.corrected_seaquest", "False", None, _plays_seaquest, 3),
+]
+# Settings that stored runs name and that no longer exist, such as "Owner.parameter".
+REMOVED: set[str] = set()
+
+# A name starts with its module where the user had a configurable of the same name.
+_RELEASED_SELECTOR = re.compile(
+    r"(?<![\w.])((?:(?:agents|runner)\.)?(?:dqn|iqn|ppo|pqn|quantile|rainbow|rem|exploration|xla"
+    r"|interventions|optimizers|networks|impala|replay_source|diagnostics|agent_factory|offline))"
+    r"\.(\w+)"
+)
+
+
+def outdated(description: Tree) -> dict[str, set[str | None]]:
+    """The settings that a run has at an earlier value, each with the presets that changed it."""
+    found: dict[str, set[str | None]] = {}
+    for name, change in _changes_since(description):
+        if description["settings"][name] == change.earlier:
+            found.setdefault(name, set()).add(change.preset)
+    return found
+
+
+def _changes_since(description: Tree) -> Iterator[tuple[str, Change]]:
+    """Each change to something that the run built, in every scope that it was built in."""
+    owners = sorted({name.rsplit(".", 1)[0] for name in description["settings"]})
+    for change in CHANGES:
+        changed, parameter = change.binding.rsplit(".", 1)
+        if change.revision > description["settings_revision"]:
+            for owner in owners:
+                if changed in (owner, owner.rsplit("/", 1)[-1]) and change.matters(description):
+                    yield f"{owner}.{parameter}", change
+
+
+def _with_todays_names(text: str, imports: Iterable[str]) -> str:
+    """Replaces the module of a release, in names such as networks.NatureNetwork, by today's."""
+
+    def renamed(match: re.Match[str]) -> str:
+        is_users = any(f".{module}".endswith(f".{match[1]}") for module in imports)
+        ours = None if is_users else registry.ours(match[2])
+        return ".".join(ours.split(".")[-2:]) if ours else match[0]
+
+    return _RELEASED_SELECTOR.sub(renamed, text)
+
+
+def _is_removed(setting: str) -> bool:
+    return setting.rpartition("/")[2] in REMOVED
+
+
+def _is_our_module(module: str) -> bool:
+    """Ours move between releases, and importing the runner defines all their configurables."""
+    return module.split(".")[0] in registry.OUR_PACKAGES
+
+
+# run.json and config.gin
+
+DESCRIPTION_DEFAULTS: Tree = {
+    "preset": None,
+    "fork": None,
+    "init_steps": None,
+    "replay_location": "host",
+    "settings_revision": 0,
+    "definitions": {},
+}
+
+
+def upgraded_description(description: Tree) -> Tree:
+    """A run.json as today's. It must have been given `DESCRIPTION_DEFAULTS`, and been checked."""
+    imports = {m: folder for m, folder in description["imports"].items() if not _is_our_module(m)}
+    settings = {
+        _with_todays_names(name, imports): (
+            _with_todays_names(text, imports) if "@" in text else text
+        )
+        for name, text in description["settings"].items()
+        if not _is_removed(name)
+    }
+    description = description | {"format_version": FORMAT, "imports": imports, "settings": settings}
+    added = {name: change.earlier for name, change in _changes_since(description)}
+    return description | {"settings": added | settings}
+
+
+def upgraded_statements(statements: Iterable[Statement], description: Tree) -> list[Statement]:
+    """The statements of a run's config.gin, in today's names."""
+
+    def renamed(name: Any) -> Any:
+        if not isinstance(name, Reference):
+            return name
+        return dataclasses.replace(name, name=_with_todays_names(name.name, description["imports"]))
+
+    upgraded: list[Statement] = []
+    for statement in statements:
+        if isinstance(statement, Import) and not _is_our_module(statement.module):
+            upgraded.append(statement)
+        elif isinstance(statement, Binding) and not _is_removed(statement.name):
+            owner = _with_todays_names(statement.owner, description["imports"])
+            value = replace_names(statement.value, renamed)
+            upgraded.append(dataclasses.replace(statement, owner=owner, value=value))
+    return upgraded
+
+
+def trained_versions(copy: Path) -> list[Path]:
+    """The copies of a user's module that a run's newest weights may have been trained with.
+
+    Up to release 0.4.3 a run went on after an edit, and kept each later version beside the first.
+    """
+    return sorted(copy.parent.glob(f"{copy.stem}.????????.py")) or [copy]
+
+
+# State files
+
+
+def upgraded_save(state: Tree, description: Callable[[], Tree]) -> Tree:
+    """A save or a kept state as today's. Every state file that is read passes through here.
+
+    `description` reads the run.json of the run that the file is in.
+    """
+    if state.get("format") == FORMAT:
+        return state
+    if isinstance(state["rows"], np.ndarray):  # Format 1, and kept states of format 2.
+        state["rows"] = json.loads(state["rows"].tobytes())
+    if "task" not in state:  # A run from before there were tasks is on none of its fork's.
+        protocol = description()["protocol"]
+        state["task"] = "" if protocol.get("tasks") else protocol["game"]
+    state.setdefault("interventions", {"step": state["agent"]["training_steps"], "memories": {}})
+    for phase in ("training", "evaluation"):
+        state[phase].setdefault("parts", {})
+    return {"first_step": 0, "other_evaluations": {}, "dataset": None, "fork": None} | state
+
+
+# Runs that trained on after diverging
+
+
+def first_diverged_iteration(
+    rows: list[Tree], find_weights: Callable[[], Mapping[int, Path]]
+) -> int | None:
+    """The first iteration whose loss or weights are not finite, or None.
+
+    Up to release 0.2.0 a run that diverged trained on, so only its metrics and weights tell.
+    """
+    weights: Mapping[int, Path] = {}
+    with contextlib.suppress(UserError, OSError):  # Whoever needs the files reports the fault.
+        weights = find_weights()
+    return min([*_non_finite_losses(rows), *_non_finite_weights(weights)], default=None)
+
+
+def _non_finite_losses(rows: list[Tree]) -> list[int]:
+    """JSON has no NaN, so a non-finite loss is logged as null though updates were made."""
+    iterations, updates = [], 0
+    for row in rows:
+        loss, before, updates = row.get("loss", 0), updates, row.get("updates", updates)
+        if (loss is None and updates != before) or (
+            isinstance(loss, float) and not math.isfinite(loss)
+        ):
+            iterations.append(row["iteration"])
+    # A loaded agent brings its count of updates along, and may make none in the first iteration.
+    return [] if iterations == [0] else iterations
+
+
+def _non_finite_weights(weights: Mapping[int, Path]) -> Iterator[int]:
+    """Searches from the last iteration, so a healthy run costs one file."""
+    for iteration in sorted(weights, reverse=True):
+        with contextlib.suppress(UserError):
+            arrays = jax.tree.leaves(storage.load_tree(weights[iteration])["params"])
+            if all(np.isfinite(array).all() for array in arrays):
+                return
+            yield iteration
