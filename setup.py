@@ -37,7 +37,6 @@ setup(
         "zstandard>=0.22",
     ],
     extras_require={
-        "cuda": ["jax[cuda12]"],
         "cuda12": ["jax[cuda12]"],
         "cuda13": ["jax[cuda13]"],
         "video": VIDEO,
@@ -62,6 +61,7 @@ setup(
             "ruff",
             "scipy",
             "setuptools>=77",
+            "uv",
         ],
     },
 )
