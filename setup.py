@@ -1,6 +1,7 @@
 """The ranges that Levodopa accepts. constraints.txt pins the versions that were tested.
 
 The lower bounds admit what Colab has installed, whose JAX must stay that of its GPU plugin.
+tests/test_install.py trains on exactly the lower bounds.
 """
 
 from setuptools import setup
@@ -20,7 +21,7 @@ setup(
         "filelock>=3.16",
         "flax>=0.12.7",
         "gin-config>=0.5,<0.6",  # agents/config/gin_state.py reads its tables.
-        "gymnasium>=1.1,<2",
+        "gymnasium>=1.2.2,<2",
         "isal>=1.6",
         "jax>=0.10",
         "jinja2>=3.1",

@@ -88,8 +88,10 @@ def test_the_first_cell_installs_the_project(monkeypatch):
 
 
 # As googlecolab/backend-info listed them in August 2026.
-COLAB = {"absl-py": "1.4.0", "ale-py": "0.12.1", "flax": "0.11.2", "gymnasium": "1.3.0"}
-COLAB |= {"jax": "0.7.2", "numpy": "2.1.3", "optax": "0.2.8", "psutil": "5.9.5", "rich": "13.9.4"}
+# Colab's flax is left out. It does not run on Colab's JAX, so the install must replace it.
+COLAB = {"absl-py": "1.4.0", "ale-py": "0.12.1", "gymnasium": "1.3.0"}
+COLAB |= {"jax": "0.11.1", "numpy": "2.1.3", "optax": "0.2.8", "psutil": "5.9.5"}
+COLAB |= {"rich": "13.9.4", "tensorboard": "2.20.0"}
 COLAB |= {"ipython": "7.34.0", "matplotlib": "3.10.0", "pillow": "11.3.0", "pydantic": "2.13.4"}
 
 
@@ -101,8 +103,8 @@ def test_installing_replaces_nothing_that_colab_has():
     ranges = {requirement.name: requirement.specifier for requirement in needed}
     assert [name for name, version in COLAB.items() if version not in ranges[name]] == []
     assert "pygame-ce" not in ranges
-    assert [extras[name] for name in ("cuda", "cuda12", "cuda13")] == [
-        [f"jax[cuda{version}]"] for version in (12, 12, 13)
+    assert [extras[name] for name in ("cuda12", "cuda13")] == [
+        [f"jax[cuda{version}]"] for version in (12, 13)
     ]
 
     (cell,) = {nbformat.read(path, 4).cells[1].source for path in ROOT.glob("colab/*.ipynb")}
