@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +14,9 @@ from replay.core.frames import CompressedFrames
 from replay.core.machine import usable_cores
 from replay.core.transitions import ABSENT, FINAL, PADDING, STEP, TERMINAL
 from replay.disk import segments
-from replay.disk.segments import Stretch
+from replay.disk.segments import Trajectory
 from replay.disk.storage import PathLike
-from replay.dopamine import shards
+from replay.dopamine import checksums, interchange, segment_shards, shards
 from replay.dopamine.stacked_shard import StackedShard
 from replay.errors import DamagedFileError, MissingFileError, SettingError, UserError
 
@@ -32,22 +32,30 @@ class Episode(NamedTuple):
 
 
 class FixedReplayBuffer:
-    """Holds a few shards at a time, with their frames compressed.
+    """Holds a few shards of a dataset at a time, with their frames compressed.
 
-    `replay_suffix` names one shard, and None means any. Of a Dopamine shard only the first
-    `replay_capacity` rows are unpacked. It starts with `num_buffers` shards loaded. With
-    `fraction`, only that leading part of each shard is used.
+    `replay_suffix` names the shard or shards to draw from, and None means all. It starts with
+    `num_buffers` of them loaded, and uses the leading `fraction` of each. Of a Dopamine shard only
+    the first `replay_capacity` rows are unpacked. An `update_horizon` of None is 1, or that of
+    a Dopamine 4.1 replay's finished transitions.
+
+    Each segment of a run is a shard. With `recut_segments` or a `fraction`, the named segments are
+    cut anew into shards of about a million rows, which do not depend on when the run saved.
+
+    A large gzip that is read in part is verified in the background: call `require_intact` before
+    keeping any result. With `verify_first`, loading waits for that instead. A shard that loading
+    finds damaged is replaced by another if `skip_damaged` is set, and is an error if not.
     """
 
     def __init__(
         self,
         data_dir: PathLike,
-        replay_suffix: int | str | None,
+        replay_suffix: int | str | Collection[int] | None,
         observation_shape: tuple[int, ...],
         stack_size: int,
         replay_capacity: int,
         batch_size: int,
-        update_horizon: int = 1,
+        update_horizon: int | None = 1,
         gamma: float = 0.99,
         observation_dtype: npt.DTypeLike = np.uint8,
         seed: int | np.random.SeedSequence | np.random.Generator | None = 0,
@@ -55,8 +63,12 @@ class FixedReplayBuffer:
         num_buffers: int = 1,
         fraction: float = 1.0,
         clip_rewards: bool = False,
+        recut_segments: bool = False,
+        verify_first: bool = False,
+        skip_damaged: bool = True,
     ) -> None:
-        if min(stack_size, replay_capacity, batch_size, update_horizon) < 1 or not 0 <= gamma <= 1:
+        horizon = 1 if update_horizon is None else update_horizon
+        if min(stack_size, replay_capacity, batch_size, horizon) < 1 or not 0 <= gamma <= 1:
             raise SettingError(
                 "stack_size, replay_capacity, batch_size and update_horizon must be 1 or more, "
                 "and gamma from 0 to 1."
@@ -66,15 +78,13 @@ class FixedReplayBuffer:
         self._fraction = fraction
         self._clip_rewards = clip_rewards
         self._directory = Path(data_dir)
-        self._shards = dict(shards.find_shards(self._directory))
-        if replay_suffix is not None:
-            named = {n: shard for n, shard in self._shards.items() if str(n) == str(replay_suffix)}
-            if not named:
-                present = ", ".join(map(str, self._shards))
-                raise MissingFileError(
-                    f"{data_dir} has no shard {replay_suffix}. It has {present}."
-                )
-            self._shards = named
+        self._verify_first, self._skip_damaged = verify_first, skip_damaged
+        self._verifications: list[concurrent.futures.Future[None]] = []
+        self._shards: dict[int, shards.Loadable]
+        self._shards = dict(shards.select(self._directory, replay_suffix))
+        paths = [shard.path for shard in self._shards.values() if shard.is_segment]
+        if paths and (recut_segments or fraction < 1):
+            self._shards = dict(segment_shards.cut_into_shards(paths))
         self.replay_capacity = replay_capacity
         self.batch_size = batch_size
         self._observation_shape = tuple(observation_shape)
@@ -83,19 +93,18 @@ class FixedReplayBuffer:
         self._gamma = gamma
         self._is_stacked = any(isinstance(s, StackedShard) for s in self._shards.values())
         self._window = transitions.window_offsets(
-            stack_size, stack_size if self._is_stacked else update_horizon
+            stack_size, stack_size if self._is_stacked else horizon
         )
         self._rng = np.random.default_rng(seed)
-        self._loaded: dict[int, list[Stretch]] = {}
+        self._loaded: dict[int, list[Trajectory]] = {}
         self.reload_buffer(num_buffers)
-        self.update_horizon = update_horizon
+        self.update_horizon = horizon
         if isinstance(shard := self._shards[self.loaded_suffixes[0]], StackedShard):
             self.update_horizon = shard.horizon()
-        if self.update_horizon != update_horizon:
-            warnings.warn(
-                f"{shard.path} holds finished transitions, so each next state and reward spans "
-                f"{self.update_horizon} steps, not {update_horizon}.",
-                stacklevel=2,
+        if update_horizon not in (None, self.update_horizon):
+            raise SettingError(
+                f"{shard.path} holds finished transitions, each of which spans "
+                f"{self.update_horizon} steps, not {update_horizon}. Give that update_horizon."
             )
 
     @property
@@ -103,11 +112,11 @@ class FixedReplayBuffer:
         return list(self._loaded)
 
     def reload_buffer(self, num_buffers: int) -> None:
-        """Draws so many shards, or all. One that cannot be read is named, and another is drawn."""
+        """Loads `num_buffers` shards, drawn without replacement, or all if there are fewer."""
         if num_buffers < 1:
             raise SettingError(f"num_buffers is {num_buffers}, and must be 1 or more.")
         waiting = self._rng.permutation(list(self._shards)).tolist()
-        loaded: dict[int, list[Stretch]] = {}
+        loaded: dict[int, list[Trajectory]] = {}
         failures: dict[int, UserError] = {}
         with concurrent.futures.ThreadPoolExecutor(usable_cores()) as pool:
             while waiting and (wanted := num_buffers - len(loaded)):
@@ -117,13 +126,31 @@ class FixedReplayBuffer:
                     try:
                         loaded[suffix] = read.result()
                     except (DamagedFileError, MissingFileError) as error:
+                        if not self._skip_damaged:
+                            raise
                         failures[suffix] = error
         if not loaded:
             raise failures[min(failures)]
         for suffix, failure in failures.items():
             warnings.warn(f"Shard {suffix} is left out: {failure.message}", stacklevel=2)
             del self._shards[suffix]
+        unverified = [] if self._verify_first else [n for n in loaded if n not in self._loaded]
         self._lay_out(dict(sorted(loaded.items())))
+        unsettled = [each for each in self._verifications if not each.done() or each.exception()]
+        self._verifications = unsettled + [
+            checksums.verify_in_background(path, interchange.verify_gzip)
+            for suffix in unverified
+            for path in self._shards[suffix].unverified_files()
+        ]
+
+    def require_intact(self, *, wait: bool = True) -> None:
+        """Raises `DamagedFileError` if any shard that was ever loaded has failed its checksum.
+
+        Without `wait`, it looks only at the verifications that have ended.
+        """
+        for verification in self._verifications:
+            if wait or verification.done():
+                verification.result()
 
     def count_transitions(self) -> int:
         return len(self.valid_indices)
@@ -131,7 +158,7 @@ class FixedReplayBuffer:
     def sample_transition_batch(
         self, batch_size: int | None = None, indices: npt.ArrayLike | None = None
     ) -> Any:
-        """As `ReplayBuffer`'s. Explicit `indices` must be among `valid_indices`."""
+        """A batch like `ReplayBuffer`'s: drawn uniformly, or at `indices` of `valid_indices`."""
         if indices is not None:
             rows = np.asarray(indices, np.int64)
             if not np.isin(rows, self.valid_indices).all():
@@ -146,7 +173,7 @@ class FixedReplayBuffer:
         return self.draw_uniformly(count or self.batch_size, self._rng)
 
     def read_windows(self, indices: np.ndarray, length: int | None = None) -> tuple[Any, ...]:
-        """As `ReplayBuffer`'s."""
+        """The rows around each index, as `ReplayBuffer.read_windows` gives them."""
         windows = self._windows(indices, length)
         columns = transitions.read_windows(self._store, windows, self._stack_size)
         if length is None:
@@ -166,6 +193,7 @@ class FixedReplayBuffer:
     def episodes(self) -> Iterator[Episode]:
         """The loaded episodes, each environment's in the order they were played."""
         self.require_episodes()
+        self.require_intact()
         kinds = self._kinds
         is_played = (kinds != ABSENT) & (kinds != PADDING)
         goes_on = (kinds[:-1] == STEP) & is_played[1:]
@@ -183,33 +211,33 @@ class FixedReplayBuffer:
                     cut=bool(lacks_beginning or kinds[last] == STEP),
                 )
 
-    def _read(self, suffix: int) -> list[Stretch]:
+    def _read(self, suffix: int) -> list[Trajectory]:
         if suffix in self._loaded:
             return self._loaded[suffix]
         expected = segments.Layout(self._observation_shape, self._observation_dtype)
-        return self._shards[suffix].read(
-            expected, self.replay_capacity, self._stack_size, self._fraction
-        )
+        shard = self._shards[suffix]
+        trajectories = shard.read(expected, self.replay_capacity, self._stack_size, self._fraction)
+        for path in shard.unverified_files() if self._verify_first else ():
+            checksums.verify_once(path, interchange.verify_gzip)
+        return trajectories
 
-    def _lay_out(self, loaded: dict[int, list[Stretch]]) -> None:
+    def _lay_out(self, loaded: dict[int, list[Trajectory]]) -> None:
         """Puts all rows in one table, with an absent row wherever time does not run on."""
-        if any(isinstance(self._shards[suffix], shards.OwnShard) for suffix in loaded):
-            chains = [
-                chain for stream in zip(*loaded.values(), strict=True) for chain in _chains(stream)
-            ]
-        else:
-            chains = [[stretch] for stretches in loaded.values() for stretch in stretches]
-        blank = {name: np.zeros_like(column[:1]) for name, column in chains[0][0].columns.items()}
-        parts, beginnings, size = [Stretch(0, blank)], set(), 1
-        for chain in chains:
-            if chain[0].start == 0:
+        groups = list(loaded.values())
+        if any(self._shards[suffix].is_segment for suffix in loaded):
+            groups = list(map(segment_shards.join_adjacent, zip(*groups, strict=True)))
+        trajectories = [trajectory for group in groups for trajectory in group]
+        blank = {name: np.zeros_like(rows[:1]) for name, rows in trajectories[0].columns.items()}
+        parts, beginnings, size = [Trajectory(0, blank)], set(), 1
+        for trajectory in trajectories:
+            if trajectory.start == 0:
                 beginnings.add(size)
-            parts += [*chain, parts[0]]
-            size += sum(map(len, chain)) + 1
+            parts += [trajectory, parts[0]]
+            size += len(trajectory) + 1
 
         columns = segments.join_columns(parts)
         self.has_clipped = False
-        if self._clip_rewards and not self._is_stacked:  # Those are sums already.
+        if self._clip_rewards and not self._is_stacked:  # Stacked rewards are n-step sums.
             self.has_clipped = bool((np.abs(columns["reward"]) > 1).any())
             columns["reward"] = np.clip(columns["reward"], -1, 1)
         self._loaded, self._beginnings, self._kinds = loaded, beginnings, columns.pop("kind")
@@ -225,18 +253,6 @@ class FixedReplayBuffer:
         self.valid_indices = np.flatnonzero(np.concatenate(valid))
 
     def _windows(self, rows: np.ndarray, length: int | None = None) -> np.ndarray:
+        self.require_intact(wait=False)
         offsets = transitions.window_offsets(self._stack_size, length) if length else self._window
         return np.clip(rows[:, None] + offsets, 0, len(self._kinds) - 1)
-
-
-def _chains(stream: tuple[Stretch, ...]) -> list[list[Stretch]]:
-    """Groups one stream's stretches into those that follow on, dropping rows that come twice."""
-    chains: list[list[Stretch]] = []
-    stop = -1
-    for whole in sorted(stream, key=lambda stretch: stretch.start):
-        if stretch := whole.since(stop):
-            if stretch.start != stop:
-                chains.append([])
-            chains[-1].append(stretch)
-            stop = stretch.stop
-    return chains

@@ -1,5 +1,6 @@
 """From a run's segments to Dopamine's shards, which hold whole episodes, one after another."""
 
+import heapq
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from replay.dopamine import interchange
 
 
 def write_shards(paths: list[Path], directory: Path, shard_rows: int) -> Iterator[int]:
-    """Takes segments in order, and yields the rows of each shard once it is written.
+    """Writes the segments at `paths`, in order, as shards. Yields the row count of each shard.
 
     A shard has at most `shard_rows` rows, unless one episode has more.
     """
@@ -34,8 +35,12 @@ def write_shards(paths: list[Path], directory: Path, shard_rows: int) -> Iterato
 
 
 def _episodes(trajectories_by_segment: Iterable[list[Trajectory]]) -> Iterator[Trajectory]:
-    """With their padding, about in the order that they ended. Some lack a beginning or an end."""
+    """Yields the episodes with their padding. Some lack a beginning or an end.
+
+    They come by the number of their last row and then by environment, wherever the segments end.
+    """
     unfinished: dict[int, Trajectory] = {}
+    ended: list[tuple[int, int, Trajectory]] = []  # A heap.
     for trajectories in trajectories_by_segment:
         for env, whole in enumerate(trajectories):
             rest = whole
@@ -46,13 +51,17 @@ def _episodes(trajectories_by_segment: Iterable[list[Trajectory]]) -> Iterator[T
                 if rest.start == earlier.stop:
                     rest = Trajectory(earlier.start, segments.join_columns([earlier, rest]))
                 elif _has_steps(earlier):
-                    yield earlier
+                    heapq.heappush(ended, (earlier.stop, env, earlier))
             ends = np.flatnonzero(np.isin(rest.columns["kind"], (TERMINAL, FINAL)))
             for end in (rest.start + ends).tolist():
-                yield rest.first(end + 1 - rest.start)
+                heapq.heappush(ended, (end + 1, env, rest.first(end + 1 - rest.start)))
                 rest = rest.since(end + 1)
             unfinished[env] = rest
-    yield from filter(_has_steps, unfinished.values())
+        read_by_all = min(rest.stop for rest in unfinished.values())
+        while ended and ended[0][0] < read_by_all:
+            yield heapq.heappop(ended)[-1]
+    ended += [(rest.stop, env, rest) for env, rest in unfinished.items() if _has_steps(rest)]
+    yield from (episode for *_, episode in sorted(ended))
 
 
 def _has_steps(trajectory: Trajectory) -> bool:

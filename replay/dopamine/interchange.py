@@ -27,6 +27,7 @@ _OPTIONAL = (EPISODE_ENDS, STREAM_COUNTS, FORGOTTEN, PRIORITIES)
 
 MAX_COLUMN_BYTES = 100_000_000_000  # A million Atari frames are 7 GB.
 _CHUNK_BYTES = 1 << 20  # Small enough to stay in the processor's cache.
+QUICK_BYTES = 1 << 25  # Unpacking this much to reach the checksum takes hundredths of a second.
 _DEFLATE_MAX_RATIO = 1032
 _BAD_GZIP: tuple[Any, ...] = (EOFError, igzip.BadGzipFile, isal_zlib.error)
 _BAD_CONTENTS = (ValueError, TypeError, AttributeError, SyntaxError, tokenize.TokenError)
@@ -42,12 +43,13 @@ class ArrayHeader(NamedTuple):
 
 
 class Shard:
-    """The files that share one suffix."""
+    """The files of one save of a Dopamine buffer, which share a suffix."""
 
     def __init__(self, directory: Path, suffix: int | str, *, trusted: bool = False) -> None:
         self.directory = directory
         self.suffix = suffix
         self._trusted = trusted
+        self.unverified: set[Path] = set()  # The files that `chunks` left before their checksum.
 
     def path(self, name: str) -> Path:
         return self.directory / f"{name}_ckpt.{self.suffix}.gz"
@@ -57,7 +59,7 @@ class Shard:
             raise MissingFileError(f"{self.directory} lacks {', '.join(missing)}.")
 
     def read(self, name: str) -> Any:
-        """A whole array, or a pickled value."""
+        """Reads the whole array or the pickled value in one file."""
         with self._open(name) as file:
             if file.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX:
                 file.seek(0)
@@ -77,7 +79,10 @@ class Shard:
             return self._read_header(name, file)
 
     def chunks(self, name: str, num_rows: int) -> Iterator[np.ndarray]:
-        """Yields an array's first `num_rows` rows in pieces, and unpacks no further."""
+        """Yields an array's first `num_rows` rows in pieces.
+
+        It goes on to the file's checksum if that is near, and else adds the file to `unverified`.
+        """
         with self._open(name) as file:
             shape, dtype = self._read_header(name, file)
             row_bytes = math.prod(shape[1:]) * dtype.itemsize
@@ -88,13 +93,15 @@ class Shard:
                 if len(data) < count * row_bytes:
                     raise EOFError("it ends before its array does")
                 yield np.frombuffer(data, dtype).reshape(count, *shape[1:])
-            if shape[:1] in ((), (num_rows,)):
-                file.read(1)  # gzip verifies its checksum on reaching the end.
+            if (math.prod(shape[:1]) - num_rows) * row_bytes <= QUICK_BYTES:
+                _read_to_end(file)
+            else:
+                self.unverified.add(self.path(name))
 
     def stream_counts(self) -> np.ndarray:
         """How many rows were ever added to each stream. Dopamine has one."""
         name = STREAM_COUNTS if self.path(STREAM_COUNTS).exists() else "add_count"
-        with self._interpreting(name):
+        with _interpreting(self.path(name)):
             counts = np.array(self.read(name), np.int64).reshape(-1)
             if counts.min() < 0:
                 raise ValueError("a count is negative")
@@ -104,13 +111,13 @@ class Shard:
         """How many rows each stream has forgotten, of its `counts` [N]."""
         if not self.path(FORGOTTEN).exists():
             return np.zeros_like(counts)
-        with self._interpreting(FORGOTTEN):
+        with _interpreting(self.path(FORGOTTEN)):
             return np.array(self.read(FORGOTTEN), np.int64).reshape(counts.shape)
 
     def episode_ends(self) -> np.ndarray:
         if not self.path(EPISODE_ENDS).exists():
             return np.zeros(0, np.int64)
-        with self._interpreting(EPISODE_ENDS):
+        with _interpreting(self.path(EPISODE_ENDS)):
             return np.fromiter(self.read(EPISODE_ENDS), np.int64)
 
     def priorities(self) -> tuple[np.ndarray, float] | None:
@@ -119,7 +126,7 @@ class Shard:
             saved = self.read(PRIORITIES)
             return saved[:-1], float(saved[-1])
         if self.path("sum_tree").exists():
-            with self._interpreting("sum_tree"):
+            with _interpreting(self.path("sum_tree")):
                 tree = self.read("sum_tree")
                 return tree.nodes[-1], float(tree.max_recorded_priority)
         return None
@@ -144,17 +151,30 @@ class Shard:
     @contextlib.contextmanager
     def _open(self, name: str) -> Iterator[IO[bytes]]:
         self.require([name])
-        with self._interpreting(name), igzip.open(self.path(name)) as file:
+        with _interpreting(self.path(name)), igzip.open(self.path(name)) as file:
             yield file
 
-    @contextlib.contextmanager
-    def _interpreting(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except UserError:
-            raise
-        except _BAD_GZIP + _BAD_CONTENTS as error:
-            raise DamagedFileError(f"{self.path(name)} is cut off or damaged: {error}.") from None
+
+def verify_gzip(path: Path) -> None:
+    """Unpacks a whole file, and raises if it does not match its checksum."""
+    with storage.explaining_read_errors(path), _interpreting(path), igzip.open(path) as file:
+        _read_to_end(file)
+
+
+def _read_to_end(file: IO[bytes]) -> None:
+    """gzip verifies its checksum on reaching the end."""
+    while file.read(_CHUNK_BYTES):
+        pass
+
+
+@contextlib.contextmanager
+def _interpreting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except _BAD_GZIP + _BAD_CONTENTS as error:
+        raise DamagedFileError(f"{path} is cut off or damaged: {error}.") from None
 
 
 def write(directory: Path, iteration: int, files: dict[str, Any]) -> None:
@@ -165,7 +185,7 @@ def write(directory: Path, iteration: int, files: dict[str, Any]) -> None:
 
 
 def write_shard(shard: Shard, files: dict[str, Any]) -> None:
-    """An optional file whose value is None is left out."""
+    """Writes a shard's files, leaving out any optional one whose value is None."""
     absent = {name for name in _OPTIONAL if files.get(name) is None}
     with contextlib.ExitStack() as renames:  # No file takes its name before all are written.
         for name in files.keys() - absent:

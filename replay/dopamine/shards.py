@@ -1,9 +1,8 @@
 """The kinds of file that a fixed replay is read from: our segments and Dopamine's shards."""
 
-import contextlib
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -13,27 +12,37 @@ from replay.core import frames, transitions
 from replay.core.rings import Rings
 from replay.disk import segments, storage
 from replay.disk.segments import Layout, Summary, Trajectory
-from replay.dopamine import interchange, stacked_shard
-from replay.errors import DamagedFileError, MissingFileError, UserError
+from replay.dopamine import checksums, interchange, stacked_shard
+from replay.errors import DamagedFileError, MissingFileError
 
 _COLUMN_FILES = {name: interchange.column_file(name) for name in transitions.BUILT_IN_COLUMNS}
 _SHARD_FILES = (*_COLUMN_FILES.values(), "add_count")
 _EPISODES_INSPECTED = 4
 
 
-class Shard(Protocol):
-    """One numbered part of a fixed replay."""
+class Loadable(Protocol):
+    """A part of a fixed replay that is loaded into memory at once."""
 
     path: Path
-    is_segment: bool  # A segment goes on in the next one. Any other shard is a whole buffer.
+    is_segment: bool  # A segment's rows go on in the next segment. Other shards stand alone.
+
+    def read(
+        self, expected: Layout, max_rows: int, stack_size: int, fraction: float
+    ) -> list[Trajectory]: ...
+
+    def unverified_files(self) -> list[Path]:
+        """The gzips that `read` has left before reaching their checksums."""
+
+
+class Shard(Loadable, Protocol):
+    """One numbered file, or set of files, in a replay folder."""
 
     def layout(self) -> Layout: ...
 
     def summary(self) -> Summary: ...
 
-    def read(
-        self, expected: Layout, max_rows: int, stack_size: int, fraction: float
-    ) -> list[Trajectory]: ...
+    def verify(self) -> None:
+        """Raises if a file is missing or damaged. Of a large gzip it checks only the header."""
 
 
 class OwnShard:
@@ -50,13 +59,16 @@ class OwnShard:
     def read(
         self, expected: Layout, max_rows: int, stack_size: int, fraction: float
     ) -> list[Trajectory]:
-        """One trajectory for each environment."""
+        """One trajectory for each environment. A `fraction` is taken by `segment_shards`."""
         segment = segments.read(self.path)
         segment.layout.require(expected, self.path)
-        return [
-            trajectory.first(math.ceil(fraction * len(trajectory)))
-            for trajectory in segment.trajectories
-        ]
+        return segment.trajectories
+
+    def unverified_files(self) -> list[Path]:
+        return []
+
+    def verify(self) -> None:
+        checksums.verify_once(self.path, segments.read)
 
     def summary(self) -> Summary:
         header = storage.read_header(self.path)
@@ -64,6 +76,8 @@ class OwnShard:
 
 
 class DopamineShard:
+    """The gzipped arrays of one save of a Dopamine buffer, as in the DQN Replay Dataset."""
+
     is_segment = False
 
     def __init__(self, directory: Path, suffix: int) -> None:
@@ -79,23 +93,15 @@ class DopamineShard:
         self, expected: Layout, max_rows: int, stack_size: int, fraction: float
     ) -> list[Trajectory]:
         """The written rows among the first `max_rows`, as trajectories in write order."""
-        layout, files = self.layout(), self._files
+        layout, files, rings = self.layout(), self._files, self._rings()
         layout.require(expected, self.path)
-        lengths = {files.header(name).shape[:1] for name in _COLUMN_FILES.values()}
-        if len(lengths) > 1 or lengths & {(), (0,)}:
-            raise DamagedFileError(
-                f"{self.path} and its other arrays differ in length, or have none."
-            )
-        counts = files.stream_counts()
-        rings = Rings(len(counts), lengths.pop()[0] // len(counts))
-        rings.counts[:] = counts
-        written = int(np.minimum(counts, rings.size).sum())
+        written = int(np.minimum(rings.counts, rings.size).sum())
         if fraction < 1:
             max_rows = min(max_rows, math.ceil(fraction * written))
 
         spans = [span for env in range(len(rings)) for span in _spans(rings, env, max_rows)]
         if not spans:
-            raise MissingFileError(f"{self.path} has no rows yet.")
+            raise MissingFileError(f"{self.path} has nothing in its first {max_rows:,} rows.")
         num_rows = max(int(slots.max()) for _, slots in spans) + 1
         columns = {name: self._column(name, num_rows) for name in _COLUMN_FILES}
         timeouts = np.isin(np.arange(num_rows), files.episode_ends())
@@ -116,26 +122,50 @@ class DopamineShard:
             trajectories.append(Trajectory(start, rows))
         return trajectories
 
+    def unverified_files(self) -> list[Path]:
+        return sorted(self._files.unverified)
+
+    def verify(self) -> None:
+        files = self._files
+        self._rings()
+        files.episode_ends()
+        for name in _COLUMN_FILES.values():
+            shape, dtype = files.header(name)
+            if math.prod(shape) * dtype.itemsize <= interchange.QUICK_BYTES:
+                checksums.verify_once(files.path(name), interchange.verify_gzip)
+
+    def _rings(self) -> Rings:
+        """The size of each environment's ring, and how many rows were added to it."""
+        files = self._files
+        files.require(_SHARD_FILES)
+        lengths = {files.header(name).shape[:1] for name in _COLUMN_FILES.values()}
+        if len(lengths) > 1 or lengths & {(), (0,)}:
+            raise DamagedFileError(
+                f"{self.path} and its other arrays differ in length, or have none."
+            )
+        if not (counts := files.stream_counts()).any():
+            raise MissingFileError(f"{self.path} has no rows yet.")
+        rings = Rings(len(counts), lengths.pop()[0] // len(counts))
+        rings.counts[:] = counts
+        return rings
+
     def summary(self) -> Summary:
-        """A gzip ends with a checksum of its contents, so the rest need not be read."""
+        """The rows, and a checksum made of those that end the gzips. It unpacks only a header."""
         digest = hashlib.sha256()
         for name in (*_SHARD_FILES, interchange.EPISODE_ENDS):
             if (path := self._files.path(name)).exists():
                 with path.open("rb") as file:
                     file.seek(max(path.stat().st_size - 8, 0))
                     digest.update(name.encode() + file.read())
-        rows = 0
-        with contextlib.suppress(UserError):  # `read` will name the fault.
-            rows = self._files.header(_COLUMN_FILES["action"]).shape[0]
-        return Summary(rows, digest.hexdigest())
+        return Summary(self._files.header(_COLUMN_FILES["action"]).shape[0], digest.hexdigest())
 
     def _count_padding(
         self, column: frames.CompressedFrames, first_rows: np.ndarray, stack_size: int
     ) -> int:
-        """The blank rows before each episode. There are more than K-1 if K was larger then."""
+        """Counts the blank rows before each episode: one fewer than the writer's stack size."""
         count = stack_size - 1
         if self._files.path("invalid_range").exists():
-            most = math.prod(self._files.header("invalid_range").shape) - 2  # It has K+n entries.
+            most = np.size(self._files.read("invalid_range")) - 2  # It has stack + horizon rows.
             first_rows = first_rows[first_rows + most < len(column)][:_EPISODES_INSPECTED]
             while count < most and len(first_rows) and not column[first_rows + count].any():
                 count += 1
@@ -158,7 +188,7 @@ def _spans(rings: Rings, env: int, max_rows: int) -> list[tuple[int, np.ndarray]
 
 
 def list_shards(directory: Path) -> Mapping[int, Shard]:
-    """By suffix, in order. A Dopamine shard is listed if any of its files is there."""
+    """A folder's shards by number. A Dopamine shard is listed if any of its files is there."""
     if own := storage.numbered_files(directory, segments.FILE_NAME):
         return {suffix: OwnShard(path) for suffix, path in own.items()}
     if stacked := stacked_shard.list_shards(directory):
@@ -169,7 +199,7 @@ def list_shards(directory: Path) -> Mapping[int, Shard]:
 
 
 def find_shards(directory: Path) -> Mapping[int, Shard]:
-    """As `list_shards`, but there must be some."""
+    """A folder's shards by number. It raises if there are none."""
     if not directory.is_dir():
         raise MissingFileError(f"There is no replay directory {directory}.")
     if not (shards := list_shards(directory)):
@@ -178,3 +208,19 @@ def find_shards(directory: Path) -> Mapping[int, Shard]:
             "no $store$_observation_ckpt.N.gz and no N/replay/checkpoint.msgpack."
         )
     return shards
+
+
+def select(directory: Path, suffixes: int | str | Collection[int] | None) -> Mapping[int, Shard]:
+    """The folder's shards with these numbers, all of which must be there. None selects all."""
+    shards = find_shards(directory)
+    if suffixes is None:
+        return shards
+    wanted = {str(suffixes)}
+    if isinstance(suffixes, Collection) and not isinstance(suffixes, str):
+        wanted = set(map(str, suffixes))
+    if (absent := wanted - set(map(str, shards))) or not wanted:
+        raise MissingFileError(
+            f"{directory} has no shard {', '.join(sorted(absent)) or 'named'}. "
+            f"It has {', '.join(map(str, shards))}."
+        )
+    return {number: shard for number, shard in shards.items() if str(number) in wanted}

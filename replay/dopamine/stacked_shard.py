@@ -35,6 +35,8 @@ def list_shards(directory: Path) -> dict[int, "StackedShard"]:
 
 
 class StackedShard:
+    """One save of a Dopamine 4.1 replay. Its format has no checksum."""
+
     is_segment = False
 
     def __init__(self, path: Path) -> None:
@@ -46,7 +48,7 @@ class StackedShard:
         return Layout(state.shape[:-1], state.dtype)
 
     def horizon(self) -> int:
-        """The file does not say it. But a next state comes again as a state, n rows later."""
+        """Infers the update horizon n: each next state comes again as a state, n rows later."""
         with self._rows() as (_, rows):
             pairs = [(r[0]["data"], r[3]["data"]) for r in itertools.islice(rows, _ROWS_COMPARED)]
         matches = collections.Counter(
@@ -56,6 +58,14 @@ class StackedShard:
             if state == following
         )
         return max(sorted(matches), key=matches.__getitem__, default=1)
+
+    def unverified_files(self) -> list[Path]:
+        return []
+
+    def verify(self) -> None:
+        """Raises if the file is cut off, or is not a replay."""
+        with self._rows() as (_, rows):
+            collections.deque(rows, maxlen=0)
 
     def summary(self) -> Summary:
         with self._rows() as (count, _), self.path.open("rb") as file:
@@ -101,7 +111,10 @@ class StackedShard:
 
     @contextlib.contextmanager
     def _rows(self) -> Iterator[tuple[int, Iterator[Any]]]:
-        """Their number, and each [state, action, reward, next_state, is_terminal, episode_end]."""
+        """Yields the number of transitions and an iterator over them.
+
+        Each is [state, action, reward, next_state, is_terminal, episode_end].
+        """
         msgpack, cramjam = extra("msgpack", "dopamine"), extra("cramjam", "dopamine")
         bad_contents = (ValueError, TypeError, LookupError, SyntaxError, AttributeError)
         bad_sizes = (OverflowError, RecursionError, MemoryError)

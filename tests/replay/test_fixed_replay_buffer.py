@@ -1,5 +1,7 @@
 import gzip
+import os
 import pickle
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -7,10 +9,11 @@ import pytest
 
 from replay.circular_replay_buffer import ReplayBuffer
 from replay.disk.archive import ReplayArchive
+from replay.dopamine import checksums, export, interchange, segment_shards, shards
 from replay.dopamine.safe_pickle import ForbiddenPickleError
 from replay.errors import DamagedFileError, SettingError
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from tests.helpers import flip_a_bit, metrics, train_cartpole
+from tests.helpers import flip_a_bit, metrics, snapshot, train_cartpole
 from tests.replay.dopamine_files import DopamineBuffer, write_array, write_shard
 from tests.replay.model import NaiveReplay, as_tuples, filled
 from tests.replay.test_interchange import MakesADirectory
@@ -52,19 +55,22 @@ def test_a_dopamine_shard_yields_the_naive_models_transitions(tmp_path, seed):
     assert inside <= found <= {value for slot, value in expected.items() if slot < 40}
 
 
-def kept_run(folder, seed):
+def saved_every(period, folder, seed):
+    """Keeps the same 300 steps whatever the period of the saves."""
     case = filled(ReplayBuffer, seed, size=24, compress=True)
     archive = ReplayArchive(folder, keep=True)
-    for _ in range(300):
+    for step in range(300):
         case.model.step(case.rng, case.buffer)
         archive.keep_up_with(case.buffer)
+        if (step + 1) % period == 0:
+            archive.save(case.buffer)
     archive.save(case.buffer)
     return case.model
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_kept_segments_hold_every_transition_and_episode_across_their_seams(tmp_path, seed):
-    model = kept_run(tmp_path, seed)
+    model = saved_every(1000, tmp_path, seed)
     replay = open_like(model, tmp_path, num_buffers=1000)
     assert len(replay.loaded_suffixes) > 3
     assert everything(replay) == sorted(model.transitions().values())
@@ -130,15 +136,110 @@ def test_a_wrong_path_an_empty_folder_and_another_shape(tmp_path):
     assert open_bytes(tmp_path, shape=(2, 1)).sample_transition_batch().state.shape == (8, 2, 1, 1)
 
 
-def test_it_stops_unpacking_at_the_rows_it_needs_and_names_a_cut_before_them(tmp_path):
-    write_shard(
-        tmp_path, 0, np.random.default_rng(0).integers(256, size=(4000, 1000), dtype=np.uint8)
-    )
-    path = tmp_path / "$store$_observation_ckpt.0.gz"
-    path.write_bytes(path.read_bytes()[:2_000_000])
-    assert open_bytes(tmp_path, shape=(1000,), capacity=100).count_transitions() == 99
-    with pytest.raises(DamagedFileError, match=r"observation_ckpt\.0\.gz is cut off"):
-        open_bytes(tmp_path, shape=(1000,), capacity=3000)
+def test_a_list_of_suffixes_names_the_shards_to_draw_from(tmp_path):
+    for suffix in range(4):
+        marked_shard(tmp_path, suffix)
+    assert open_bytes(tmp_path, [3, 1], num_buffers=9).loaded_suffixes == [1, 3]
+    with pytest.raises(FileNotFoundError, match="no shard 7"):
+        open_bytes(tmp_path, [1, 7])
+
+
+NOISE = np.random.default_rng(0).integers(256, size=(400, 100), dtype=np.uint8)
+OBSERVATIONS = Path("$store$_observation_ckpt.0.gz")
+
+
+def open_noise(**options):
+    """Reads the first quarter of each shard."""
+    return open_bytes(".", shape=(100,), capacity=100, **options)
+
+
+@pytest.fixture
+def large_gzips(monkeypatch):
+    """Every gzip counts as too large to verify while loading. Returns the list of verifications."""
+    verify, verified = interchange.verify_gzip, []
+    monkeypatch.setattr(interchange, "QUICK_BYTES", 0)
+    monkeypatch.setattr(interchange, "verify_gzip", lambda p: verified.append(p) or verify(p))
+    write_shard(Path(), 0, NOISE)
+    return verified
+
+
+@pytest.mark.parametrize("quick_bytes", [0, interchange.QUICK_BYTES])
+def test_no_flipped_bit_in_a_shard_that_is_read_in_part_goes_unnoticed(quick_bytes, monkeypatch):
+    monkeypatch.setattr(interchange, "QUICK_BYTES", quick_bytes)
+    write_shard(Path(), 0, NOISE)
+    whole = OBSERVATIONS.read_bytes()
+    for at in np.linspace(0.01, 0.99, 40):
+        OBSERVATIONS.write_bytes(whole)
+        flip_a_bit(OBSERVATIONS, at)
+        with pytest.raises(DamagedFileError, match=r"observation_ckpt\.0\.gz is cut off or dam"):
+            open_noise().require_intact()
+
+
+def test_the_first_batch_does_not_wait_for_the_checksum_and_none_follows_its_failure(
+    large_gzips, monkeypatch
+):
+    verify, may_verify = interchange.verify_gzip, threading.Event()
+    monkeypatch.setattr(interchange, "verify_gzip", lambda p: may_verify.wait(20) and verify(p))
+    OBSERVATIONS.write_bytes(OBSERVATIONS.read_bytes()[:-5000])
+    replay = open_noise()
+    batch = replay.sample_transition_batch(indices=replay.valid_indices)
+    np.testing.assert_array_equal(batch.state[..., 0], NOISE[:99])
+    assert not large_gzips
+    may_verify.set()
+    for use in (replay.require_intact, replay.sample_transition_batch, replay.episodes().__next__):
+        with pytest.raises(DamagedFileError, match="is cut off"):
+            use()
+
+
+def test_a_shard_is_verified_once_and_again_after_it_changes(large_gzips, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").resolve()))
+    monkeypatch.setattr(checksums, "_SETTLING_SECONDS", -1)
+    for _ in range(2):
+        monkeypatch.setattr(checksums, "_started", {})  # As in a new process.
+        open_noise().require_intact()
+    assert large_gzips.count(OBSERVATIONS) == 1
+    flip_a_bit(OBSERVATIONS, at=0.1)
+    os.utime(OBSERVATIONS, (0, 0))  # The clock may not have ticked since it was first written.
+    with pytest.raises(DamagedFileError):
+        open_noise().require_intact()
+
+
+def test_verifying_first_draws_another_shard_in_place_of_a_damaged_one(large_gzips):
+    write_shard(Path(), 1, NOISE)
+    flip_a_bit(OBSERVATIONS, at=0.1)
+    with pytest.warns(UserWarning, match="Shard 0 is left out"):
+        assert open_noise(num_buffers=2, verify_first=True).loaded_suffixes == [1]
+    with pytest.raises(DamagedFileError):
+        open_noise(num_buffers=2, verify_first=True, skip_damaged=False)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_fractions_draws_and_exports_do_not_depend_on_when_saves_fell(seed, monkeypatch):
+    monkeypatch.setattr(segment_shards, "SHARD_ROWS", 150)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    found = []
+    for period in (3, 1000):
+        model = saved_every(period, folder := Path(str(period)), seed)
+        paths = [shard.path for shard in shards.find_shards(folder).values()]
+        list(export.write_shards(paths, folder / "exported", 100))
+        drawn = open_like(model, folder, recut_segments=True, num_buffers=2)
+        half = open_like(model, folder, fraction=0.5, num_buffers=99)
+        found.append([everything(drawn), everything(half), snapshot(folder / "exported")])
+    assert found[0] == found[1]
+    assert set() < set(everything(half)) < set(model.transitions().values())
+
+
+def test_a_fraction_of_segments_is_the_leading_part_of_each_recut_shard(monkeypatch):
+    monkeypatch.setattr(segment_shards, "SHARD_ROWS", 100)
+    buffer = ReplayBuffer((2,), 1, 500, 1, compress=True)
+    archive = ReplayArchive(Path(), keep=True)
+    for step in range(200):
+        buffer.add(np.full(2, step, np.uint8), 0, 0.0, False)
+        if step in (6, 95, 107, 199):
+            archive.save(buffer)
+    replay = open_bytes(".", fraction=0.1, num_buffers=9)
+    frames = [episode.observations[:, 0].tolist() for episode in replay.episodes()]
+    assert frames == [list(range(10)), list(range(100, 110))]
 
 
 def test_an_unreadable_shard_is_named_and_another_drawn(tmp_path):

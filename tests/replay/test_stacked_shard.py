@@ -63,8 +63,10 @@ def test_it_gives_the_transitions_as_they_were_stored(stack_size, horizon, pack)
 
 def test_what_it_cannot_give_is_said():
     write("run", FRAMES, 4, 3)
-    with pytest.warns(UserWarning, match="spans 3 steps, not 1"):
-        replay = FixedReplayBuffer("run", None, (3, 2), 4, 9, 8)
+    with pytest.raises(SettingError, match="spans 3 steps, not 1"):
+        FixedReplayBuffer("run", None, (3, 2), 4, 9, 8)
+    replay = FixedReplayBuffer("run", None, (3, 2), 4, 9, 8, update_horizon=None)
+    assert replay.update_horizon == 3
     with pytest.raises(SettingError, match="no episodes"):
         next(replay.episodes())
     with pytest.raises(SettingError, match="stacks of 4 frames, not 2"):
