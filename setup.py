@@ -31,7 +31,7 @@ setup(
         "pillow>=10",
         "platformdirs>=3",
         "psutil>=5.9",
-        "pydantic>=2.7",
+        "pydantic>=2.11",
         "rich>=13.9",
         "safetensors>=0.4.3",
         "tensorboard>=2.18",
