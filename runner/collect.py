@@ -26,9 +26,10 @@ from runner.envs import atari_lib, game_names, gym_lib, tasks
 from runner.envs.factory import EnvFactory
 from runner.loading import configuration, saved_agent
 from runner.output import console
+from runner.runs import dataset
 from runner.runs.run_directory import RunDirectory
 
-_Player = tuple[BaseAgent, EnvFactory, int]  # And the iteration of its weights.
+_Player = tuple[BaseAgent, EnvFactory, int]  # The number is the iteration of the weights.
 
 
 def _flags() -> flags.FlagValues:
@@ -52,13 +53,14 @@ def _collect(options: flags.FlagValues) -> None:
         raise SettingError(f"Give --{' and --'.join(missing)}. See --help.")
     path, out = cli.path(options.checkpoint_dir), cli.path(options.out)
     is_ours = RunDirectory.around(path).run_json.exists()
-    with (_ours if is_ours else _dopamines)(path, options) as (agent, envs, iteration):
+    open_player = _levodopa_player if is_ours else _dopamine_player
+    with open_player(path, options) as (agent, envs, iteration):
         agent_factory.require_same_spaces(agent, envs)
         if options.epsilon is not None:
             agent.epsilon_eval = check("--epsilon", _number(options.epsilon), Fraction)
         weights = jax.tree.leaves(agent.learner.playing_weights())
         origin = {
-            "run": str(path.resolve()),
+            "run": dataset.run_name(RunDirectory.around(path)) if is_ours else type(agent).__name__,
             "iteration": iteration,
             "weights": hashlib.sha256(b"".join(array.tobytes() for array in weights)).hexdigest(),
             "epsilon": agent.epsilon_eval,
@@ -80,7 +82,7 @@ def _number(text: str) -> float | str:
 
 
 @contextlib.contextmanager
-def _ours(path: Path, options: flags.FlagValues) -> Iterator[_Player]:
+def _levodopa_player(path: Path, options: flags.FlagValues) -> Iterator[_Player]:
     run = RunDirectory.existing(path)
     weights = saved_agent.read_weights(run, options.iteration)
     with saved_agent.configured_as(run, *cli.gin_inputs(options), trust_code=options.trust_code):
@@ -91,7 +93,7 @@ def _ours(path: Path, options: flags.FlagValues) -> Iterator[_Player]:
 
 
 @contextlib.contextmanager
-def _dopamines(path: Path, options: flags.FlagValues) -> Iterator[_Player]:
+def _dopamine_player(path: Path, options: flags.FlagValues) -> Iterator[_Player]:
     found, *others = saved_run.find_runs(path)
     if others or RunDirectory.around(found).run_json.exists():
         raise SettingError(f"{path} is not one run. Name one inside it, such as {found}.")

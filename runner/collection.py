@@ -17,19 +17,19 @@ from replay.disk.storage import Tree
 from replay.errors import SettingError
 from runner.envs.factory import EnvFactory
 from runner.output import console
+from runner.runs.dataset import COLLECTION_STATE_FILE, DESCRIPTION_FILE
 from runner.runs.writing import writing_to
 from runner.training.loop import Loop
 from runner.training.signals import StopSignals
 from runner.training.stop_rules import ExactTrainingSteps
 
-_DESCRIPTION, _STATE = "dataset.json", "collection.safetensors"
 _BUFFER_ROWS = 100_000
 _SECONDS_BETWEEN_SAVES = 120
 
 
 @dataclasses.dataclass
 class _Recorder:
-    """An `Agent` that acts as `player` does in evaluation. Rewards are stored as they come."""
+    """An agent that acts as `player` does in evaluation, and stores each step with raw rewards."""
 
     player: BaseAgent
     replay: ReplayBuffer
@@ -53,7 +53,11 @@ class _Recorder:
 
 
 class Collection:
-    """The dataset in `folder`. `origin` says whose it is, and a resume must have the same."""
+    """Collects a dataset in `folder`.
+
+    `origin` describes the weights and the policy that play. It goes in dataset.json, and a resume
+    must have the same. `cap` is the most steps in an episode.
+    """
 
     def __init__(
         self,
@@ -83,12 +87,12 @@ class Collection:
         agent.eval_mode = True
 
     def collect(self, steps: int) -> ExactTrainingSteps:
-        """Goes on until it has so many steps. Returns their count, and the episodes' returns."""
+        """Plays until the dataset has `steps` steps. Returns their count and the returns."""
         self._require_own_folder()
         env = self._envs.vector(self._description["num_envs"])
         with StopSignals() as signals, writing_to(self._folder), contextlib.closing(env):
             self._require_own_folder()  # Another process may have got here first.
-            storage.save_json(self._folder / _DESCRIPTION, self._description)
+            storage.save_json(self._folder / DESCRIPTION_FILE, self._description)
             env.seed(seeds.derive(self._agent.seed, seeds.Stream.COLLECTION))
             loop = Loop(env, _Recorder(self._agent, self._replay), self._cap)
             rule = dataclasses.replace(self._resume(loop), budget=steps)
@@ -113,7 +117,7 @@ class Collection:
         return rule
 
     def _require_own_folder(self) -> None:
-        if not (path := self._folder / _DESCRIPTION).exists():
+        if not (path := self._folder / DESCRIPTION_FILE).exists():
             # It may have been stopped with nothing but its lock, and a file half written.
             if self._folder.is_dir() and any(self._folder.glob("[!.]*")):
                 raise SettingError(f"{self._folder} holds other files. Choose another --out.")
@@ -122,7 +126,7 @@ class Collection:
             changes = [
                 f"  {name}: was {saved.get(name)}, is now {value}"
                 for name, value in self._description.items()
-                if saved.get(name) != value and name != "run"  # The run may have moved.
+                if saved.get(name) != value and name != "run"  # The weights' hash identifies it.
             ]
         if changes:
             lines = [f"{self._folder} holds another dataset:", *changes, "Choose another --out."]
@@ -135,13 +139,13 @@ class Collection:
             "games": loop.state(),
             "rule": dataclasses.asdict(rule),
         }
-        storage.save_tree(self._folder / _STATE, state)
+        storage.save_tree(self._folder / COLLECTION_STATE_FILE, state)
         self._archive.prune(archive.files_named(state["replay"]))
 
     def _resume(self, loop: Loop) -> ExactTrainingSteps:
-        if not (self._folder / _STATE).exists():
+        if not (self._folder / COLLECTION_STATE_FILE).exists():
             return ExactTrainingSteps(0)
-        state = storage.load_tree(self._folder / _STATE)
+        state = storage.load_tree(self._folder / COLLECTION_STATE_FILE)
         self._archive.restore(self._replay, state["replay"])
         self._agent.evaluation_actor.load_state(state["actor"])
         if not loop.restore(state["games"]):

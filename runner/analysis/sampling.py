@@ -45,6 +45,8 @@ def sample(
             observation_dtype=found[suffix].layout().dtype_for(agent.observation_dtype),
             seed=seed,
             num_buffers=num_buffers,
+            update_horizon=None,
+            verify_first=True,
         )
 
     replay = first_that_opens(open_by, suffixes[::-1], console.warn if choice.newest_only else None)

@@ -1,16 +1,12 @@
-"""From --replay_dir to the folder that holds the shards, and whether they suit an agent."""
+"""Finds the folder of shards that --replay_dir names, and checks that they suit an agent."""
 
-import contextlib
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 from agents.base_agent import BaseAgent
-from replay.disk import storage
 from replay.dopamine import shards
-from replay.errors import MissingFileError, SettingError, UserError
+from replay.errors import MissingFileError, SettingError
 from runner.envs.game_names import find_game, same_game
-from runner.output import console
 
 _DATASET_FOLDER = "replay_logs"
 
@@ -18,12 +14,12 @@ _DATASET_FOLDER = "replay_logs"
 @dataclasses.dataclass(frozen=True)
 class ReplayChoice:
     folder: Path
-    game: str | None  # As far as the folder's place in a dataset tells.
+    game: str | None  # From a path like <Game>/<run>/replay_logs, and else None.
     newest_only: bool = False  # A Dopamine run's shards are snapshots of one buffer.
 
 
 def choose(path: Path, game: str | None, run_number: str) -> ReplayChoice:
-    """The shards at `path`: their folder, a run, or any level of `<root>/<Game>/<run>/…`."""
+    """Finds the shards. `path` is their folder, a run, or any level of `<root>/<Game>/<run>/…`."""
     if not path.is_dir():
         raise MissingFileError(f"There is no replay directory {path}.")
     for folder in (path, path / "replay", path / _DATASET_FOLDER, path / "checkpoints"):
@@ -62,31 +58,9 @@ def require_game(found: str | None, expected: str | None, source: Path) -> None:
         raise SettingError(f"{source} holds {found}, and the agent played {expected}.")
 
 
-def require_games(choice: ReplayChoice, expected: str | None) -> None:
-    """A run that has changed its game has segments of several, which is said."""
-    named: list[Any] = []
-    for shard in shards.find_shards(choice.folder).values():
-        with contextlib.suppress(UserError, KeyError):  # Reading it will name the fault.
-            named.append(shard.is_segment and storage.read_header(shard.path)["values"]["game"])
-    games = list(dict.fromkeys(filter(None, named))) or [choice.game]
-    if len(games) == 1 or (expected and not any(same_game(game, expected) for game in games)):
-        require_game(", ".join(filter(None, games)), expected, choice.folder)
-    else:
-        console.warn(f"{choice.folder} holds steps of {', '.join(games)}, and all are used.")
-
-
 def require_action(action: int, agent: BaseAgent, source: Path) -> None:
     if action >= agent.num_actions:
         raise SettingError(
             f"{source} holds action {action}, and the agent has only "
             f"{agent.num_actions} actions. Is it another game's?"
         )
-
-
-def warn_if_partial(first_segment: Path) -> None:
-    with contextlib.suppress(UserError):  # Reading it will name the fault.
-        if any(storage.read_header(first_segment)["values"]["starts"]):
-            console.warn(
-                f"{first_segment.parent} lacks the run's first steps. "
-                "A run keeps them all only with Runner.keep_replay."
-            )

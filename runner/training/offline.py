@@ -1,8 +1,10 @@
 """Training on a fixed dataset. An iteration's steps are nominal: they only pace the updates."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import gin
 import numpy as np
@@ -12,21 +14,30 @@ from agents.base_agent import BaseAgent
 from agents.config.settings import PositiveCount, Share, configurable
 from replay.disk.segments import Layout
 from replay.disk.storage import Tree
-from replay.dopamine import shards
-from replay.errors import SettingError, first_that_opens
+from replay.dopamine import segment_shards, shards
+from replay.dopamine.stacked_shard import StackedShard
+from replay.errors import SettingError
 from replay.fixed_replay_buffer import FixedReplayBuffer
+from runner.config.plan import Plan
+from runner.envs.emulators import AtariProtocol
+from runner.envs.factory import EnvFactory
 from runner.envs.game_names import find_game
 from runner.output import console
-from runner.runs import divergence, replay_folder
+from runner.runs import dataset, divergence, replay_folder
+from runner.runs.replay_folder import ReplayChoice
 from runner.training.phase import Phase
 from runner.training.stop_rules import ExactTrainingSteps, Rule
 
-_SHARD_ROWS = 1_000_000  # Our own segments are smaller, and count by their rows.
+# What a dataset was played with if its protocol does not name the setting.
+_UNRECORDED = dataclasses.asdict(AtariProtocol("")) | {"corrected_seaquest": False}
+_NOT_BINDINGS = ("rom_md5", "corrected_seaquest")
+# Published protocols evaluate on whole games, whatever ended and started a training episode.
+_FREE_IN_EVALUATION = ("terminal_on_life_loss", "max_start_noops")
 
 
 @configurable(fixed=("agent", "path", "game"))
 class OfflineData:
-    """A fixed dataset, as a run's `Experience`.
+    """A fixed dataset, as a run's `Experience`. Creating it refuses missing and damaged files.
 
     Each iteration draws `num_buffers` shards, and uses the leading `fraction` of each.
     `run_number` picks a run where the path is a dataset of several.
@@ -40,6 +51,7 @@ class OfflineData:
         num_buffers: PositiveCount = 5,
         fraction: Share = 1.0,
         run_number: int | str = 1,
+        shards: Sequence[int] | None = None,  # The Dopamine shards to train on. None means all.
     ) -> None:
         if not isinstance(agent, ReplayAgent):
             raise SettingError(
@@ -51,27 +63,38 @@ class OfflineData:
         self._fraction = fraction
         self._watches_rewards = not find_game(game)  # On Atari, clipping is the protocol.
         choice = replay_folder.choose(path, game, str(run_number))
-        self._folder, found = choice.folder, shards.find_shards(choice.folder)
-        first = found[min(found)]
-        if first.is_segment:
-            replay_folder.warn_if_partial(first.path)
+        self._folder, found = choice.folder, _choose_shards(choice, game, shards)
+        self._suffixes = list(found)
+        dataset.verify(found.values())
         divergence.warn_of_replay(choice.folder)
-        self._layout = first_that_opens(lambda shard: shard.layout(), [*found.values()])
-        replay_folder.require_games(choice, game)
-        dtype = self._layout.dtype_for(agent.observation_dtype)
-        self._layout.require(Layout(agent.frame_shape, dtype), choice.folder)
-        self._suffix = max(found) if choice.newest_only else None
+        self._dtype = self._require_fit(list(found.values()))
 
-        summaries = {n: shard.summary() for n, shard in found.items() if self._suffix in (None, n)}
-        self.checksums = {str(n): summary.checksum for n, summary in summaries.items()}
-        mean_rows = max(sum(summary.rows for summary in summaries.values()) / len(summaries), 1)
-        if first.is_segment:
-            num_buffers = math.ceil(num_buffers * _SHARD_ROWS / mean_rows)
-        else:
-            mean_rows = min(mean_rows, agent.replay_size.replay_capacity)
-        self._num_buffers = min(num_buffers, len(summaries))
-        self.rows_in_memory = math.ceil(self._num_buffers * mean_rows * fraction)
+        summaries = {number: shard.summary() for number, shard in found.items()}
+        self.checksums = {str(number): summary.checksum for number, summary in summaries.items()}
+        capacity = agent.replay_size.replay_capacity
+        rows = [min(summary.rows, capacity) for summary in summaries.values()]
+        if paths := [shard.path for shard in found.values() if shard.is_segment]:
+            rows = list(map(len, segment_shards.cut_into_shards(paths).values()))
+        self._num_buffers = min(num_buffers, len(rows))
+        self._draws_all = num_buffers >= len(rows)
+        self.rows_in_memory = math.ceil(self._num_buffers * sum(rows) / len(rows) * fraction)
         self.rng = np.random.default_rng(0)
+
+    def _require_fit(self, found: list[shards.Shard]) -> np.dtype:
+        """Refuses shards that the agent cannot learn from. Returns the type to read frames as."""
+        agent, first = self.agent, found[0]
+        layout = first.layout()
+        dtype = layout.dtype_for(agent.observation_dtype)
+        layout.require(Layout(agent.frame_shape, dtype), self._folder)
+        if isinstance(first, StackedShard):
+            if agent.reading.annealing or agent.reading.window_steps:
+                raise SettingError(f"{self._folder} holds finished transitions, and no episodes.")
+            if (horizon := first.horizon()) != agent.update_horizon:
+                raise SettingError(
+                    f"Bind {type(agent).__name__}.update_horizon = {horizon}, "
+                    f"as {self._folder} has it."
+                )
+        return dtype
 
     def phase(self, until_needed: Callable[[], float]) -> Phase:
         return OfflinePhase(self)
@@ -79,75 +102,99 @@ class OfflineData:
     def seed(self, run_seed: int, iteration: int) -> np.random.SeedSequence:
         return seeds.derive(run_seed, seeds.Stream.OFFLINE_DATA, iteration)
 
-    def draw(self, seed: np.random.SeedSequence) -> list[int]:
-        """Loads an iteration's shards into the agent. Returns their numbers."""
+    def draw(self, seed: np.random.SeedSequence) -> None:
+        """Loads an iteration's shards into the agent, and seeds the draws of its batches."""
         for_shards, for_batches = (np.random.default_rng(s) for s in seed.spawn(2))
-        if self.agent.dataset is None or self._num_buffers < len(self.checksums):
+        if self.agent.dataset is None or not self._draws_all:
             self.agent.dataset = None  # Or two sets would be in memory at once.
             self.rng.bit_generator.state = for_shards.bit_generator.state
             self.agent.dataset = self._load()
         self.rng.bit_generator.state = for_batches.bit_generator.state
-        return self.agent.dataset.loaded_suffixes
+
+    def require_intact(self) -> None:
+        """Waits for the checksums of the loaded shards, and raises if one is damaged."""
+        if self.agent.dataset is not None:
+            self.agent.dataset.require_intact()
 
     def _load(self) -> FixedReplayBuffer:
         agent = self.agent
-        dataset = FixedReplayBuffer(
+        replay = FixedReplayBuffer(
             self._folder,
-            self._suffix,
+            self._suffixes,
             agent.frame_shape,
             agent.state_shape[-1],
             agent.replay_size.replay_capacity,
             agent.replay_size.batch_size,
             agent.reading.longest_horizon,
             agent.gamma,
-            self._layout.dtype_for(agent.observation_dtype),
+            self._dtype,
             self.rng,
             num_buffers=self._num_buffers,
             fraction=self._fraction,
             clip_rewards=agent.clip_rewards,
+            recut_segments=True,
+            skip_damaged=False,
         )
-        if not dataset.count_transitions():
+        if not replay.count_transitions():
             raise SettingError(
                 f"The rows read from {self._folder} make no whole transition. "
                 "Raise OfflineData.fraction or ReplayBuffer.replay_capacity."
             )
-        if agent.reading.annealing or agent.reading.window_steps:
-            dataset.require_episodes()
-        elif dataset.update_horizon != agent.update_horizon:
-            raise SettingError(
-                f"Bind {type(agent).__name__}.update_horizon = {dataset.update_horizon}, "
-                f"as {self._folder} has it."
-            )
-        if self._watches_rewards and dataset.has_clipped:
+        if self._watches_rewards and replay.has_clipped:
             self._watches_rewards = False
             console.warn(
                 f"The rewards in {self._folder} are clipped to ±1. Bind "
                 f"{type(agent).__name__}.clip_rewards = False to learn from them as they are."
             )
-        replay_folder.require_action(dataset.largest_action(), agent, self._folder)
-        console.say(f"Training on {dataset.count_transitions():,} transitions from {self._folder}")
-        return dataset
+        replay_folder.require_action(replay.largest_action(), agent, self._folder)
+        console.say(f"Training on {replay.count_transitions():,} transitions from {self._folder}")
+        return replay
+
+
+def _choose_shards(
+    choice: ReplayChoice, game: str, named: Sequence[int] | None
+) -> dict[int, shards.Shard]:
+    """The shards or segments to train on, by number. It refuses a dataset that lacks any."""
+    folder, found = choice.folder, shards.find_shards(choice.folder)
+    if found[min(found)].is_segment:
+        if named is not None:
+            raise SettingError(f"OfflineData.shards is for Dopamine's, and {folder} has segments.")
+        segments = dataset.segments_of(folder, game)
+        if segments.is_partial:
+            raise SettingError(
+                f"{folder} has only some of the run's steps. A run keeps them all with "
+                "Runner.keep_replay = True. To train on the steps that are left, make a dataset "
+                "of them with runner.export."
+            )
+        return {number: found[number] for number in segments.paths}
+    replay_folder.require_game(dataset.protocol(folder).get("game") or choice.game, game, folder)
+    if named is None and choice.newest_only:
+        named = [max(found)]
+    elif named is None:
+        dataset.require_all_shards(folder, list(found))
+    return dict(shards.select(folder, named))
 
 
 class OfflinePhase(Phase):
+    """An iteration's updates. None is saved or logged until its shards are verified."""
+
     def __init__(self, data: OfflineData) -> None:
         super().__init__("train", ExactTrainingSteps, data.agent.stopwatch)
         self._data = data
-        self._shards: list[int] = []
         self._resumed: Tree | None = None
 
     def play(self, budget: int, seed: np.random.SeedSequence) -> Iterator[None]:
         """Loads the shards even if the phase is over, since diagnostics sample them."""
-        self._shards = self._data.draw(seed)
+        self._data.draw(seed)
         if self.rule and self._resumed:
-            if self._shards != self._resumed["shards"]:
-                raise SettingError(
-                    f"The run was training on shards {self._resumed['shards']}, and they can no "
-                    "longer all be read. Restore them, or start again in another --base_dir."
-                )
             self._data.rng.bit_generator.state = self._resumed["rng"]
         self._resumed = None
-        return super().play(budget, seed)
+        try:
+            yield from super().play(budget, seed)
+        except Exception:
+            self._data.require_intact()  # A damaged shard can look like a divergence.
+            raise
+        self._data.require_intact()
 
     def _steps(self, rule: Rule, seed: np.random.SeedSequence) -> Iterator[None]:
         agent = self._data.agent
@@ -158,17 +205,71 @@ class OfflinePhase(Phase):
             yield
 
     def reseed(self, seed: np.random.SeedSequence) -> None:
-        """Nothing is under way between iterations, and each is given its seed."""
+        """Does nothing: an offline phase has no environments, and each iteration has a seed."""
 
     def close(self) -> None:
         self._data.agent.dataset = None
 
     def state(self) -> Tree:
-        return super().state() | {"shards": self._shards, "rng": self._data.rng.bit_generator.state}
+        self._data.require_intact()
+        return super().state() | {"rng": self._data.rng.bit_generator.state}
 
     def restore(self, state: Tree) -> None:
         super().restore(state)
         self._resumed = state
+
+
+def adopt_protocol(plan: Plan, bind_default: Callable[[str, Any], None]) -> None:
+    """Gives an offline run's environments the protocol that its dataset was played with.
+
+    `bind_default` binds a setting unless the user has. What then still differs is refused.
+    """
+    if plan.replay_dir is None:
+        return
+    envs = EnvFactory(plan.create_environment_fn)
+    run_number = str(gin.get_bindings(OfflineData).get("run_number", 1))
+    folder = replay_folder.choose(Path(plan.replay_dir), envs.name, run_number).folder
+    is_segments = any(shard.is_segment for shard in shards.find_shards(folder).values())
+    task = dataset.segments_of(folder, envs.name).task if is_segments else None
+    recorded = dataset.protocol(folder, task)
+    replay_folder.require_game(recorded.get("game"), envs.name, folder)
+
+    if differences := _differences(recorded, envs):
+        factory = "create_atari_environment" if envs.is_atari else "create_minatar_environment"
+        for name in differences.keys() - _NOT_BINDINGS:
+            bind_default(f"{factory}.{name}", differences[name][0])
+        _require_none(_differences(recorded, EnvFactory(plan.create_environment_fn)), folder)
+        adopted = ", ".join(f"{name} = {value}" for name, (value, _) in differences.items())
+        console.say(f"The run takes {adopted} from its dataset.")
+    create = plan.create_eval_environment_fn
+    if create and (evaluated := EnvFactory(create)).name == envs.name:
+        others = _differences(recorded, evaluated)
+        _require_none(
+            {n: pair for n, pair in others.items() if n not in _FREE_IN_EVALUATION}, folder
+        )
+
+
+def _differences(recorded: Tree, envs: EnvFactory) -> dict[str, tuple[Any, Any]]:
+    """The settings on which a dataset and an environment differ, each with both values."""
+    if not recorded.keys() & envs.describe().keys() - {"game"}:
+        return {}
+    played = _UNRECORDED | recorded
+    return {
+        name: (played[name], value)
+        for name, value in envs.describe().items()
+        if name != "game" and played.get(name, value) != value
+    }
+
+
+def _require_none(differences: dict[str, tuple[Any, Any]], folder: Path) -> None:
+    if differences:
+        lines = [
+            f"  {n}: {was} in the dataset, {now} here" for n, (was, now) in differences.items()
+        ]
+        raise SettingError(
+            "\n".join([f"{folder} was played with another protocol than this run's:", *lines])
+            + "\nLeave those settings unbound, and the run takes the dataset's where it can."
+        )
 
 
 def require_online() -> None:

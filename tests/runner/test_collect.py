@@ -1,6 +1,8 @@
 """Datasets from saved weights."""
 
+import json
 import signal
+from pathlib import Path
 from unittest import mock
 
 import gymnasium
@@ -57,6 +59,9 @@ def test_it_holds_real_steps_of_that_policy_and_resumes_exactly(flags):
 
 def test_it_refuses_to_mix_datasets(flags, capsys):
     assert collect.main([*flags, "--steps=4", "--out=data"]) == 0
+    described = Path("data/dataset.json").read_text()
+    assert json.loads(described)["run"] == "dqn_cartpole/CartPole-v1/seed_0"
+    assert '"/' not in described
     assert collect.main([*flags, "--steps=8", "--out=data", "--epsilon=0.1", "--iteration=0"]) == 1
     assert "epsilon: was 0.5, is now 0.1" in capsys.readouterr().err
     assert collect.main([*flags, "--steps=4", flags[0].replace("checkpoint_dir", "out")]) == 1

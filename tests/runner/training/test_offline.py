@@ -1,32 +1,45 @@
 import collections
 import gzip
+import json
 import shutil
 from pathlib import Path
+from threading import Event
 
 import numpy as np
 import pytest
 
 from replay.circular_replay_buffer import ReplayBuffer
+from replay.disk.archive import ReplayArchive
+from replay.dopamine import interchange
 from replay.fixed_replay_buffer import FixedReplayBuffer
 from runner import export, train
+from runner.runs.run_directory import RunDirectory
+from runner.training.offline import OfflineData
 from tests.helpers import (
     assert_same_outcome,
     cartpole_flags,
+    flip_a_bit,
     metrics,
     stop_at,
     train_cartpole,
     training_flags,
 )
+from tests.replay.dopamine_files import write_shard
 from tests.runner.analysis.helpers import analyse
 
 KEPT = ["Runner.keep_replay = True", "ReplayBuffer.replay_capacity = 90", "Runner.num_envs = 3"]
 KEPT += ["DQNAgent.stack_size = 2", "Runner.max_steps_per_episode = 10"]
 
 
+@pytest.fixture(scope="module")
+def kept_run(tmp_path_factory):
+    return train_cartpole(tmp_path_factory.mktemp("kept") / "run", *KEPT)
+
+
 @pytest.fixture
-def data():
+def data(kept_run):
     """A run with several environments, truncations and a ring that wraps; and its shards."""
-    train_cartpole("data", *KEPT)
+    shutil.copytree(kept_run, "data")
     assert export.main(["--replay_dir=data", "--out=shards", "--shard_rows=60"]) == 0
 
 
@@ -53,11 +66,13 @@ def test_exported_shards_hold_the_same_transitions(data, horizon):
     assert transitions("shards", horizon).total() > 200
 
 
-def test_a_replay_that_has_lost_its_beginning_is_exported_as_it_is():
+def test_a_replay_that_has_lost_its_beginning_is_exported_as_it_is_and_not_trained_on(capsys):
     train_cartpole("data", *KEPT[1:])
     assert not Path("data/replay/segment.0.safetensors").exists()
     assert export.main(["--replay_dir=data", "--out=shards"]) == 0
     assert transitions("shards", 1) == transitions("data/replay", 1)
+    assert offline("run", source="data") == 1
+    assert "has only some of the run's steps" in capsys.readouterr().err
 
 
 def test_exported_atari_shards_have_dopamines_names_shapes_and_types(capsys):
@@ -143,7 +158,7 @@ def test_a_dataset_that_has_changed_is_refused(data, capsys):
         ),
         (
             ["--gin_files=dqn_cartpole.gin", "--replay_dir=shards", "--game=Acrobot-v1"],
-            "shape (4,)",
+            "holds CartPole",
         ),
     ],
 )
@@ -151,6 +166,100 @@ def test_mistakes(data, flags, message, capsys):
     assert train.main([*flags, "--base_dir=run"]) == 1
     assert message in capsys.readouterr().err
     assert not Path("run").exists()
+
+
+def test_observations_of_another_shape_are_refused(data, capsys):
+    Path("shards/dataset.json").unlink()
+    flags = ["--gin_files=dqn_cartpole.gin", "--replay_dir=shards", "--game=Acrobot-v1"]
+    assert train.main([*flags, "--base_dir=run"]) == 1
+    assert "shape (4,)" in capsys.readouterr().err
+
+
+def delete(pattern, which=slice(None)):
+    paths = sorted(Path().glob(pattern), key=lambda path: int(path.name.split(".")[-2]))
+    assert paths[which]
+    for path in paths[which]:
+        path.unlink()
+
+
+def cut_the_export_short():
+    described = json.loads(Path("shards/dataset.json").read_text())
+    Path("shards/dataset.json").write_text(json.dumps(described | {"shards": None}))
+
+
+@pytest.mark.parametrize(
+    ("source", "spoil", "message"),
+    [
+        ("data", lambda: delete("data/replay/segment.0.*"), "lacks segment.0."),
+        ("data", lambda: delete("data/replay/segment.2.*"), "lacks segment.2."),
+        ("data", lambda: delete("data/replay/segment.*", slice(-1, None)), "lacks segment."),
+        ("data", lambda: flip_a_bit(Path("data/replay/segment.3.safetensors")), "3.safetensors is"),
+        ("shards", lambda: delete("shards/*_ckpt.0.gz"), "lacks shard 0."),
+        ("shards", lambda: delete("shards/*reward_ckpt.3.gz"), "lacks $store$_reward_ckpt.3.gz"),
+        ("shards", lambda: flip_a_bit(Path("shards/$store$_observation_ckpt.4.gz")), "or damaged"),
+        ("shards", cut_the_export_short, "did not finish"),
+    ],
+)
+def test_missing_or_damaged_data_is_refused_before_anything_is_written(
+    data, source, spoil, message, capsys
+):
+    spoil()
+    assert offline("run", source=source) == 1
+    assert message in capsys.readouterr().err
+    assert not Path("run").exists()
+
+
+def test_shards_with_a_gap_are_trained_on_only_when_they_are_named(data, capsys):
+    Path("shards/dataset.json").unlink()
+    delete("shards/*_ckpt.1.gz")
+    assert offline("run") == 1
+    assert "lacks shard 1. Restore it, or name" in capsys.readouterr().err
+    assert offline("run", "OfflineData.shards = [0, 2]", "Runner.num_iterations = 1") == 0
+    replay = FixedReplayBuffer("shards", [0, 2], (4,), 1, 999, 1, 1, 1, np.float32, num_buffers=2)
+    assert f"on {replay.count_transitions()} transitions" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("save_every_seconds", [0, 999])
+def test_nothing_that_was_learnt_from_a_damaged_large_shard_is_kept(
+    save_every_seconds, monkeypatch, capsys
+):
+    """The checksum's verdict comes only once somebody waits for it."""
+    write_shard(Path("shards"), 0, np.random.default_rng(0).random((4000, 4), np.float32))
+    flip_a_bit(Path("shards/$store$_observation_ckpt.0.gz"), at=0.999)
+    verify, require, awaited = interchange.verify_gzip, OfflineData.require_intact, Event()
+
+    def waiting(data):
+        if data.agent.dataset:
+            assert data.agent.training_steps > 0
+            awaited.set()
+        require(data)
+
+    monkeypatch.setattr(interchange, "QUICK_BYTES", 0)
+    monkeypatch.setattr(interchange, "verify_gzip", lambda path: awaited.wait(20) and verify(path))
+    monkeypatch.setattr(OfflineData, "require_intact", waiting)
+    saving = f"Runner.save_every_seconds = {save_every_seconds}"
+    assert offline("run", "OfflineData.fraction = 0.1", saving) == 1
+    assert "observation_ckpt.0.gz is cut off or damaged" in capsys.readouterr().err
+    assert metrics("run") == []
+    assert not RunDirectory("run").weights_by_iteration()
+    assert [path.name for path in Path("run/checkpoints").glob("state.*")] == [
+        "state.0.safetensors"
+    ]
+
+
+def test_of_a_run_with_several_games_only_the_agents_game_is_used(capsys):
+    buffer, game = ReplayBuffer((4,), 1, 99, 1, observation_dtype=np.float32, compress=True), [""]
+    archive = ReplayArchive(Path("data"), keep=True, game=lambda: game[0], task=lambda: game[0])
+    for game[0], steps in [("CartPole-v1", 11), ("Other-v0", 20), ("CartPole-v1", 13)]:
+        for step in range(steps):
+            buffer.add(np.ones(4, np.float32), 0, 1.0, step == steps - 1)
+        archive.save(buffer)
+    assert offline("run", "Runner.num_iterations = 1", source="data") == 0
+    assert "Training on 24 transitions" in capsys.readouterr().err
+    assert export.main(["--replay_dir=data", "--out=shards"]) == 1
+    assert "mixes steps of CartPole-v1, Other-v0" in capsys.readouterr().err
+    assert export.main(["--replay_dir=data", "--out=shards", "--game=Other-v0"]) == 0
+    assert "Shard 0: 20 rows" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -1,10 +1,19 @@
 import json
+import os
+import platform
+import shutil
 import struct
+import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
+import pytest
 from wandb.proto import wandb_internal_pb2
 
-from tests.helpers import assert_same_outcome, metrics, stop_at, train_cartpole
+from runner.runs.run_directory import RunDirectory
+from runner.training.sinks import wandb_sink
+from tests.helpers import ROOT, assert_same_outcome, metrics, stop_at, train_cartpole
 
 
 def records(path):
@@ -20,11 +29,42 @@ def records(path):
             record = b""
 
 
-def test_offline_it_gets_every_iteration_under_one_id(monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for folder in ("CONFIG", "CACHE", "DATA"):
-        monkeypatch.setenv(f"WANDB_{folder}_DIR", str(Path(folder).resolve()))
+@pytest.fixture
+def offline_wandb(monkeypatch):
+    with mock.patch.dict(os.environ, WANDB_MODE="offline"):
+        for folder in ("CONFIG", "CACHE", "DATA"):
+            os.environ[f"WANDB_{folder}_DIR"] = str(Path(folder).resolve())
+        yield
+        wandb_sink.library().teardown()
+
+
+def test_wandb_gets_only_the_settings_and_the_metrics(offline_wandb, tmp_path):
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    subprocess.run(["git", "remote", "add", "origin", "private-remote"], check=True)
+    run = RunDirectory(shutil.copytree(ROOT / "tests/stored_runs/format_2", tmp_path / "run"))
+    described = json.loads(run.run_json.read_text())
+    described["settings"] |= {"Runner.replay_dir": "'private/data'", "mine.id": "'ALE/Pong-v5'"}
+    described["settings"] |= {"mine.files": repr([str(tmp_path)]), "mine.home": "'~/private'"}
+    run.run_json.write_text(json.dumps(described))
+    with wandb_sink.opened("mine", run, metrics(run.root)):
+        print("private output")
+
+    (path,) = run.root.glob("wandb/offline-*/*.wandb")
+    sent = list(records(path))
+    kinds = {record.WhichOneof("record_type") for record in sent}
+    assert (
+        {"run", "history"} <= kinds <= {"header", "run", "history", "summary", "telemetry", "exit"}
+    )
+    assert list(path.parent.glob("files/*")) == []
+    text = "".join(map(str, sent))
+    private = [tmp_path.name, "private", sys.prefix, platform.release()]
+    assert [each for each in private if each in text] == []
+    assert not any(record.run.host or record.run.HasField("git") for record in sent)
+    assert "ALE/Pong-v5" in text
+    assert os.environ["WANDB_ERROR_REPORTING"] == "false"
+
+
+def test_wandb_gets_every_iteration_under_one_id(offline_wandb):
     with stop_at(170):
         train_cartpole("run", "Runner.wandb_project = 'mine'")
     train_cartpole("run", "Runner.wandb_project = 'mine'")
