@@ -66,7 +66,7 @@ def _collect(options: flags.FlagValues) -> None:
             "epsilon": agent.epsilon_eval,
             "seed": options.seed,
         }
-        cap = flag_bindings.runner_setting("max_steps_per_episode")
+        cap = envs.episode_cap(flag_bindings.runner_setting("max_steps_per_episode"))
         played = Collection(out, agent, envs, options.num_envs, cap, origin).collect(options.steps)
     episodes = console.counted(len(played.returns), "whole episode")
     score = (
@@ -89,7 +89,7 @@ def _levodopa_player(path: Path, options: flags.FlagValues) -> Iterator[_Player]
         agent = saved_agent.build_agent(run, options.seed)
         agent.learner.load_weights(weights["params"], weights.get("acting"))
         iteration, game = weights["iteration"], cli.unquote(options.game or "")
-        yield agent, saved_agent.environments(run, iteration, game), iteration
+        yield agent, saved_agent.environments(run, iteration, game).frozen_for(weights), iteration
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Training on a fixed dataset. An iteration's steps are nominal: they only pace the updates."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -226,7 +227,8 @@ def adopt_protocol(plan: Plan, bind_default: Callable[[str, Any], None]) -> None
     """
     if plan.replay_dir is None:
         return
-    envs = EnvFactory(plan.create_environment_fn)
+    training_envs = functools.partial(EnvFactory, plan.create_environment_fn, is_scored=False)
+    envs = training_envs()
     run_number = str(gin.get_bindings(OfflineData).get("run_number", 1))
     folder = replay_folder.choose(Path(plan.replay_dir), envs.name, run_number).folder
     is_segments = any(shard.is_segment for shard in shards.find_shards(folder).values())
@@ -238,7 +240,7 @@ def adopt_protocol(plan: Plan, bind_default: Callable[[str, Any], None]) -> None
         factory = "create_atari_environment" if envs.is_atari else "create_minatar_environment"
         for name in differences.keys() - _NOT_BINDINGS:
             bind_default(f"{factory}.{name}", differences[name][0])
-        _require_none(_differences(recorded, EnvFactory(plan.create_environment_fn)), folder)
+        _require_none(_differences(recorded, training_envs()), folder)
         adopted = ", ".join(f"{name} = {value}" for name, (value, _) in differences.items())
         console.say(f"The run takes {adopted} from its dataset.")
     create = plan.create_eval_environment_fn
