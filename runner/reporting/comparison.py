@@ -144,19 +144,19 @@ def _compare(
     for group in part.groups:
         own = []
         for run in group.runs:
+            mean: MeanReturn | None = None
+            is_compared = True
             # Only a run that diverged after the frames that the user asked for keeps its score.
             is_spared = asked and kind in run.returns and wanted < end_of(run)
             if run.worst_score is not None and not is_spared:
-                found = MeanReturn(run.worst_score, None, None, None), True
-            elif kind not in run.returns:
-                continue
-            elif is_100k_score:
+                mean = MeanReturn(run.worst_score, None, None, None)
+            elif kind in run.returns and not is_100k_score:
+                mean, is_compared = _mean_return_near(run, kind, wanted, notes)
+            elif kind in run.returns:
                 at = run_scores.atari_100k_iteration(run, notes)
-                found = None if at is None else run_scores.mean_return(run, kind, at), True
-            else:
-                found = _mean_return_near(run, kind, wanted, notes)
-            if found[0] is not None:
-                own.append(_score(group, run, found[0], found[1], scale, counted))
+                mean = None if at is None else run_scores.mean_return(run, kind, at)
+            if mean is not None:
+                own.append(_score(group, run, mean, is_compared, scale, counted))
         _note_coverage(group, own, kind, wanted, notes)
         finals += own
 
@@ -302,7 +302,7 @@ def _atari5(pooled: ScoresByGroup, groups: list[Group]) -> dict[str, Estimate]:
 def _has_published_protocol(part: ComparableGroups, notes: Notes) -> bool:
     """Whether runs of Atari 100k start and cut their games as the published agents did."""
     usual = STANDARD_PROTOCOL["max_steps_per_episode"]
-    unusual = {}
+    unusual: dict[str, None] = {}
     for protocol in part.protocols.values():
         if (
             str(protocol.get("max_start_noops in evaluation", protocol.get("max_start_noops")))

@@ -119,7 +119,8 @@ def scatter(report: Report, x: str, y: str) -> Figure:
             ends = np.array([path[-1, :2] for path in paths])
             axes.plot(*ends.T, markerfacecolor="none", ms=7, **style)
             for flag, marker in ((2, ">"), (3, "^")):
-                _lower_bounds(axes, *points[points[:, flag] == 1, :2].T, style["color"], marker)
+                bounded = points[points[:, flag] == 1]
+                _lower_bounds(axes, bounded[:, 0], bounded[:, 1], style["color"], marker)
     return figure
 
 

@@ -63,7 +63,8 @@ def load_report(
     each key is a folder of runs, or a group's default label.
     """
     notes = Notes()
-    folders = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+    given = [paths] if isinstance(paths, str | Path) else paths
+    folders = [find_runs.top_folder(Path(path)) for path in given]
     files = [Path(path) for path in baselines]
     runs = find_runs.find(folders, notes)
     runs += published_runs.find(files, {run.game for run in runs}, notes)

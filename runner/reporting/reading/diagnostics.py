@@ -81,7 +81,7 @@ def analysed(folder: Path, rows: list[Tree], task: str | None, notes: Notes) -> 
                 origin += f" with {'; '.join(overrides)}"
             found.measures[origin] = measures
             given = source.get("states") or source.get("replay_dir")
-            found.inputs[f"the analysis's {states}"] = given or "the run's own replay"
+            found.inputs[f"the analysis's {states}"] = repr(given) if given else "its own replay"
             if probe := settings.get("plasticity"):
                 found.probes[origin] = dict(probe)
         except UserError as error:

@@ -18,9 +18,13 @@ from runner.sweeps import manifest
 _NOT_ATARI = (MINATAR, OTHER)
 
 
-def find(paths: Sequence[Path], notes: Notes) -> list[Run]:
+def top_folder(path: Path) -> Path:
+    """The folder to search: `path`, or its run if it names a run's logs or checkpoints."""
+    return path.parent if _is_part_of_run(path) else path
+
+
+def find(tops: Sequence[Path], notes: Notes) -> list[Run]:
     """Every run in these folders. What is missing, unfinished or unreadable goes in `notes`."""
-    tops = [path.parent if _is_part_of_run(path) else path for path in paths]
     tops_by_folder = {folder: top for top in reversed(tops) for folder in _candidates(top)}
     folders = {os.path.realpath(folder): folder for folder in tops_by_folder}
     names = _names([top.resolve() for top in tops])
@@ -54,7 +58,7 @@ def find(paths: Sequence[Path], notes: Notes) -> list[Run]:
 
 def _names(tops: list[Path]) -> dict[Path, Path]:
     """Names absolute folders by their paths from the last folder that they all share."""
-    shared = Path(os.path.commonpath(tops or ["/"]))
+    shared = Path(os.path.commonpath(tops or [Path("/")]))
     if shared == shared.parent:  # That would give the whole path.
         return shortening.distinct_endings(tops)
     return {top: top.relative_to(shared.parent) for top in tops}

@@ -8,7 +8,7 @@ import numpy as np
 from runner import report
 from runner.reporting import figures, load_report, run_table
 from tests.runner.reporting.helpers import write
-from tests.runner.reporting.test_report import Page, table
+from tests.runner.reporting.test_report import Page, dump, table
 
 
 def write_analysed(seed, settings=None, tasks=(), **columns):
@@ -113,3 +113,15 @@ def test_no_absolute_path_reaches_the_page_or_its_tables(monkeypatch):
         datasets = {row["Runner.replay_dir"] for row in table("runs")}
         assert datasets == {"…/big/data", "…/small/data"}
         assert "runs/torn/run.json" in Page().text
+
+
+def test_runs_keep_distinct_names_when_their_paths_are_shortened(monkeypatch):
+    monkeypatch.setattr("runner.reporting.page._image", lambda *_: "")
+    log = {"iteration_0": {"train_average_return": [1.0], "train_episode_lengths": [9]}}
+    folders = [Path(f"private/{agent}/Pong/1/logs").resolve() for agent in ("dqn", "c51")]
+    for folder in folders:
+        dump(folder / "log_0", log)
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert report.main(list(map(str, folders))) == 0
+    assert [row["run"] for row in table("runs")] == ["c51/Pong/1", "dqn/Pong/1"]

@@ -128,9 +128,9 @@ def test_an_analysis_is_reported_with_how_it_was_made(monkeypatch):
     assert analysed(runs[0], "--replay_dir=data") != first
 
     analysed(runs[1], "--gin_bindings=MLPNetwork.input_bounds=None")
-    notes = "\n".join(load_report(["runs"]).notes)
-    assert "was made with MLPNetwork.input_bounds=None" in notes
-    assert "differ in the analysis's 32 states" in notes
+    found = load_report(["runs"])
+    assert "coherence on 32 states with MLPNetwork.input_bounds=None" in found.curves
+    assert "differ in the analysis's 32 states" in "\n".join(found.notes)
 
     analysed("data", "--debug_mode")
     analysed(runs[1], "--states=data/coherence/batch_size_32/states.npz")
