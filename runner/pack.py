@@ -46,6 +46,7 @@ class Pack:
                 "Choose another --base_dir."
             )
         self._refused: dict[int, UserError] = {}
+        self.failures: dict[int, BaseException] = {}  # By seed, in the last `run_experiment`.
         with bindings.temporary(), sharing.among_seeds() as shared, console.once_each():
             for seed in seeds:
                 try:
@@ -83,7 +84,7 @@ class Pack:
                 "Other processes hold the device's memory that these seeds need. Wait for them, "
                 "or train fewer seeds at once."
             )
-        failures: dict[int, BaseException] = {}
+        failures = self.failures = {}
 
         def fail(seed: int, error: BaseException) -> None:
             failures[seed] = error

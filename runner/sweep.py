@@ -31,8 +31,11 @@ def _flags() -> flags.FlagValues:
     values.text("seeds", "Such as 0,1,2 or 0-4. Default: the config's.")
     values.texts("grid", "A binding with a list of values, such as 'DQNAgent.gamma=[0.9, 0.99]'.")
     values.text("base_dir", "The sweep's directory. Default: runs/<config>.")
-    values.count("jobs", "The most at once. Default: one for each GPU here, and no cap on Slurm.")
-    values.count("seeds_per_job", f"In one process. Default: as fit, up to {packs.MOST_SEEDS}.")
+    values.count("jobs", "The most jobs at once. Default: one for each GPU, and no cap on Slurm.")
+    values.count(
+        "seeds_per_job",
+        f"The most seeds in one process. Default: as many as fit, up to {packs.MOST_SEEDS}.",
+    )
     values.text("fork_from", "Fork each run of this sweep, in place of --games and --seeds.")
     values.count("fork_iteration", "With --fork_from: the iteration to go on from.", least=0)
     values.switch("status", "Show each run's state, progress and last error, and start nothing.")
@@ -70,13 +73,13 @@ def _sweep(options: flags.FlagValues) -> None:
         for run in planned
     ]
     statuses = _statuses(root, runs)
-    # Here, a run that is going is waited for, so that the command ends when the sweep has.
-    # One that diverged would do so again, since a run is a function of its settings.
+    # A local sweep waits for runs that are already going, so that it ends when all have.
+    # A run that diverged would diverge again, since a run is a function of its settings.
     left_alone = ("done", "diverged", "queued", *["running"] * bool(resources))
     due = [run for run in runs if statuses[run.folder].state not in left_alone]
     machine = hardware.this_machine()
     at_once = options.jobs or max(len(machine.gpus), 1)
-    jobs = packs.group(due, _pack_sizes(root, due, needs, options, resources, machine, at_once))
+    jobs = packs.group(due, _pack_sizes(due, needs, options, resources, machine, at_once))
     in_jobs = f" by {console.counted(len(jobs), 'job')}" * (len(jobs) < len(due))
     console.say(
         f"{len(due):,} of {console.counted(len(runs), 'run')} to be started{in_jobs}, in {root}"
@@ -89,7 +92,7 @@ def _sweep(options: flags.FlagValues) -> None:
         return
 
     with writing_to(root, ".sweep.lock"):
-        restarted = {run.folder for run in due}  # Their earlier jobs no longer speak for them.
+        restarted = {run.folder for run in due}  # These forget their earlier Slurm jobs.
         runs = [
             new if new.folder in restarted else old for new, old in zip(planned, runs, strict=True)
         ]
@@ -114,7 +117,7 @@ def _sweep(options: flags.FlagValues) -> None:
         )
 
 
-def _plan(root: Path, options: flags.FlagValues) -> list[planning.Planned]:
+def _plan(root: Path, options: flags.FlagValues) -> list[planning.RunWithNeeds]:
     inputs, axes = cli.gin_inputs(options), grid.axes(list(map(cli.unquote, options.grid)))
     if bool(options.fork_from) != (options.fork_iteration is not None):
         raise SettingError("--fork_from and --fork_iteration go together.")
@@ -132,7 +135,6 @@ def _plan(root: Path, options: flags.FlagValues) -> list[planning.Planned]:
 
 
 def _pack_sizes(
-    root: Path,
     due: list[PlannedRun],
     needs: dict[str, Needs],
     options: flags.FlagValues,
@@ -140,9 +142,12 @@ def _pack_sizes(
     machine: hardware.Machine,
     at_once: int,
 ) -> dict[str, int]:
-    """By a run's folder. Unless it is given, no pack is so large that one of --jobs stays idle."""
-    if options.seeds_per_job or not manifest.packs_seeds(root):
-        return {run.folder: options.seeds_per_job or 1 for run in due}
+    """The most seeds that each run's job may train, by the run's folder.
+
+    By default that is as many as fit in memory, but not so many that one of --jobs stays idle.
+    """
+    if options.seeds_per_job:
+        return {run.folder: options.seeds_per_job for run in due}
     memory, most = machine.memory_per_job(at_once), math.ceil(len(due) / at_once)
     if resources:  # Each seed's emulator needs a core.
         memory = hardware.on_slurm(resources.memory, bool(resources.gpus))

@@ -18,6 +18,7 @@ from runner.config.bindings import bind
 from runner.output import console
 from runner.pack import Pack
 from runner.run_experiment import Runner, create_fork, create_runner, load_gin_configs
+from runner.runs import failures
 from runner.runs.run_directory import seed_folder
 
 _NOT_WITH_FORKS = ("game", "replay_dir", "init_from", "init_iteration", "freeze_torso", "debug")
@@ -38,6 +39,7 @@ def _flags() -> flags.FlagValues:
     values.text("replay_dir", "Train offline on a run's kept replay, or on Dopamine shards.")
     values.text("init_from", "Start from the weights of this run, ours or Dopamine's.")
     values.text("init_iteration", "With --init_from: latest, best or a number. Default: latest.")
+    values.text("errors_file", "On a failure, write each seed's error to this JSON file.")
     values.switch("freeze_torso", "Train only the output layers.")
     values.switch("debug", "Go through every phase in 400 steps, in a new directory.")
     values.switch("dry_run", "Print the settings, memory and disk, and write nothing.")
@@ -49,11 +51,18 @@ def _train(options: flags.FlagValues) -> None:
     if options.seed is not None and options.seeds is not None:
         raise SettingError("Give --seed or --seeds, not both.")
     seeds = None if options.seeds is None else cli.seeds(cli.unquote(options.seeds))
-    runs = _forks(options, seeds) if options.fork_from else _runs(options, seeds)
-    if options.dry_run:
-        print(runs.preview())
-    else:
-        runs.run_experiment()
+    runs = None
+    try:
+        runs = _forks(options, seeds) if options.fork_from else _runs(options, seeds)
+        if options.dry_run:
+            print(runs.preview())
+        else:
+            runs.run_experiment()
+    except Exception as error:
+        if options.errors_file:
+            by_seed = runs.failures if isinstance(runs, Pack) else {}
+            failures.write(cli.path(options.errors_file), by_seed, error)
+        raise
 
 
 def _forks(options: flags.FlagValues, seeds: list[int] | None) -> Runner | Pack:

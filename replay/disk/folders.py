@@ -70,8 +70,8 @@ class Folder:
             raise
 
 
-class Hold:
-    """A folder that this process works in, and the files that show it to be the same one."""
+class HeldFolder:
+    """A folder that this process writes in, with the files that show it has not been replaced."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -79,10 +79,11 @@ class Hold:
         self._identities: dict[str, os.stat_result | None] = {".": folder.stat(".")}
 
     def watch(self, name: str, descriptor: int | None = None) -> None:
-        """The hold is lost once this file is gone, or is no longer the open file `descriptor`."""
+        """Makes `require` fail once this file is gone, or is no longer the open `descriptor`."""
         self._identities[name] = None if descriptor is None else os.fstat(descriptor)
 
     def require(self) -> None:
+        """Raises if the folder or a watched file has been deleted, moved or replaced."""
         path = self.folder.path
         for name, identity in self._identities.items():
             try:
@@ -98,34 +99,34 @@ class Hold:
             ) from None
 
 
-_holds: list[Hold] = []
+_held: list[HeldFolder] = []
 
 
 @contextlib.contextmanager
-def holding(path: Path) -> Iterator[Hold]:
-    """A hold on a folder: writes under `path`, spelt this way, fail once it names another."""
+def holding(path: Path) -> Iterator[HeldFolder]:
+    """Opens a folder. Inside, writes under `path` fail once that path names another folder."""
     with opened(path) as folder:
-        _holds.append(hold := Hold(folder))
+        _held.append(hold := HeldFolder(folder))
         try:
             yield hold
         except (OSError, UserError):
             hold.require()  # A lost folder explains any other failure.
             raise
         finally:
-            _holds.remove(hold)
+            _held.remove(hold)
 
 
 def require_held(path: Path) -> None:
-    for hold in _holds_around(path):
+    for hold in _held_around(path):
         hold.require()
 
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Folder]:
-    """The folder at `path`, which is made if need be."""
+    """Opens the folder at `path`, and first makes it if it does not exist."""
     require_held(path)
     with contextlib.ExitStack() as stack:
-        if holds := _holds_around(path):
+        if holds := _held_around(path):
             folder = holds[-1].folder
             for name in path.relative_to(folder.path).parts:
                 folder.make_folder(name)
@@ -137,5 +138,5 @@ def opened(path: Path) -> Iterator[Folder]:
         yield folder
 
 
-def _holds_around(path: Path) -> list[Hold]:
-    return [hold for hold in list(_holds) if path.is_relative_to(hold.folder.path)]
+def _held_around(path: Path) -> list[HeldFolder]:
+    return [hold for hold in list(_held) if path.is_relative_to(hold.folder.path)]

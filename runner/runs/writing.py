@@ -42,7 +42,7 @@ def _is_within(name: str | None, path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def writing_to(folder: Path, lock_name: str = _LOCK_FILE) -> Iterator[folders.Hold]:
+def writing_to(folder: Path, lock_name: str = _LOCK_FILE) -> Iterator[folders.HeldFolder]:
     """Keeps other processes out of `folder`, and this one out of any that takes its place."""
     with explaining_write_errors(folder), folders.holding(folder) as hold:
         try:

@@ -1,4 +1,4 @@
-"""From a sweep's flags to its games, seeds and settings."""
+"""Parses a sweep's --games and --grid."""
 
 import hashlib
 import math
@@ -36,7 +36,7 @@ def games(text: str) -> list[str]:
 
 
 def axes(grids: Sequence[str]) -> list[list[Choice]]:
-    """The choices of each `binding=[a, b]`."""
+    """Parses each `binding=[a, b]` into the list of its values."""
     found: dict[str, list[Choice]] = {}
     for text in grids:
         statements = gin_statements.read([], [text])

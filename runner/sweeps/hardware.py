@@ -1,4 +1,4 @@
-"""How many seeds a job takes, and how many jobs a GPU does."""
+"""How many seeds fit in a job, and how many jobs fit on a GPU."""
 
 import math
 import os
@@ -11,18 +11,18 @@ from runner.sweeps.packs import MOST_SEEDS
 from runner.training.resources import Needs, memory_limit
 from runner.training.start.replay_location import WORKING_BYTES
 
-GPU_SHARE = 0.75  # Of a GPU, as JAX takes it.
+GPU_SHARE = 0.75  # The share of a GPU's memory that JAX takes by default.
 _SMALL_GPU = 16e9  # Assumed on Slurm, where the job's GPU cannot be seen from here.
 
 
 class Memory(NamedTuple):
-    """In bytes. On a machine with no GPU, `gpu` is 0."""
+    """The bytes that one job may use. On a machine with no GPU, `gpu` is 0."""
 
     host: float
     gpu: float
 
     def seeds(self, needs: Needs) -> int:
-        """The most that a job with this memory should take, and at least one."""
+        """The number of seeds that a job with this memory should train, and at least one."""
         device = self.gpu - WORKING_BYTES if self.gpu else math.inf
         return min(max(needs.seeds_within(self.host, device), 1), MOST_SEEDS)
 
@@ -30,10 +30,10 @@ class Memory(NamedTuple):
 class Machine(NamedTuple):
     memory: float
     gpus: list[str]  # As CUDA_VISIBLE_DEVICES names them.
-    gpu_bytes: float  # What JAX may take of the smallest.
+    gpu_bytes: float  # What JAX may take of the smallest GPU.
 
     def memory_per_job(self, jobs: int) -> Memory:
-        """For each of so many at once."""
+        """The memory that each job has when `jobs` of them run at once."""
         per_gpu = math.ceil(jobs / max(len(self.gpus), 1))
         return Memory(self.memory / jobs, self.gpu_bytes / per_gpu)
 
@@ -56,6 +56,6 @@ def this_machine() -> Machine:
 
 
 def on_slurm(memory: str, has_gpu: bool) -> Memory:
-    """`memory` is as sbatch takes it, such as 32G."""
+    """The memory of a Slurm job. `memory` is as sbatch takes it, such as 32G."""
     num_bytes = int(memory[:-1]) * 1024 ** ("KMGT".index(memory[-1]) + 1)
     return Memory(num_bytes, GPU_SHARE * _SMALL_GPU * has_gpu)

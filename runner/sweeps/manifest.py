@@ -1,21 +1,39 @@
 """sweep.json: the runs that a sweep's folder is meant to hold."""
 
 import dataclasses
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from replay.disk import storage
+from replay.disk.storage import Tree
+from runner.runs import metrics
 
 FILE_NAME = "sweep.json"
+FORK_FLAG = "--fork_from="
 
 
 @dataclasses.dataclass(frozen=True)
 class PlannedRun:
-    folder: str  # Within the sweep's.
-    flags: list[str]  # For `runner.train`, all but --base_dir. The last is --seed.
+    folder: str  # Relative to the sweep's directory.
+    # For `runner.train`, all but --base_dir, with --seed last. sweep.json keeps only --fork_from.
+    flags: list[str]
     num_iterations: int
     successful_score: float | None
     slurm_job: str | None = None
+
+    def parent(self, root: Path) -> Path | None:
+        """The run that this one is forked from, given the sweep's directory."""
+        for flag in self.flags:
+            if flag.startswith(FORK_FLAG):
+                return (root / flag.removeprefix(FORK_FLAG)).resolve() / Path(self.folder).name
+        return None
+
+    def is_done(self, rows: list[Tree]) -> bool:
+        """Whether a run with these metrics has reached its last iteration or its target score."""
+        target, scores = self.successful_score, map(metrics.score, rows)
+        has_scored = target is not None and any(s is not None and s >= target for s in scores)
+        return has_scored or len(rows) >= self.num_iterations
 
 
 def read(root: Path) -> dict[str, PlannedRun]:
@@ -31,16 +49,16 @@ def read(root: Path) -> dict[str, PlannedRun]:
     return {run.folder: run for run in runs}
 
 
-def packs_seeds(root: Path) -> bool:
-    """False for a sweep that was begun before there were packs. It goes on a run to a job."""
-    if not (path := root / FILE_NAME).is_file():
-        return True
-    with storage.loaded_json(path) as saved:
-        return bool(saved.get("packs_seeds"))
-
-
 def add(root: Path, runs: Iterable[PlannedRun]) -> None:
     """Adds runs to those of earlier commands, so a sweep can grow by seeds, games or settings."""
     whole = read(root) | {run.folder: run for run in runs}
-    listed = list(map(dataclasses.asdict, whole.values()))
-    storage.save_json(root / FILE_NAME, {"runs": listed, "packs_seeds": packs_seeds(root)})
+    listed = [
+        dataclasses.asdict(run) | {"flags": _stored_flags(root, run)} for run in whole.values()
+    ]
+    storage.save_json(root / FILE_NAME, {"runs": listed})
+
+
+def _stored_flags(root: Path, run: PlannedRun) -> list[str]:
+    """A fork's parent, relative to the sweep. The other flags hold paths of this machine."""
+    parent = run.parent(root)
+    return [f"{FORK_FLAG}{os.path.relpath(parent.parent, root.resolve())}"] if parent else []

@@ -7,11 +7,11 @@ from pathlib import PurePath
 
 from runner.sweeps.manifest import PlannedRun
 
-MOST_SEEDS = 8  # Unless asked for more. Beyond this, the seeds' Python waits for the one lock.
+MOST_SEEDS = 8  # The default's limit. With more threads than this, the GIL is the bottleneck.
 
 
 def group(runs: Sequence[PlannedRun], sizes: dict[str, int]) -> list[list[PlannedRun]]:
-    """`sizes` has the most seeds for a job, by a run's folder. Jobs keep the order of the runs."""
+    """Groups runs into jobs, in the runs' order. `sizes` has the most seeds, by a run's folder."""
     by_setting: dict[tuple[str, ...], list[PlannedRun]] = {}
     for run in runs:
         setting = (str(PurePath(run.folder).parent), *run.flags[:-1])
@@ -26,6 +26,6 @@ def group(runs: Sequence[PlannedRun], sizes: dict[str, int]) -> list[list[Planne
 
 
 def flags(runs: Sequence[PlannedRun]) -> list[str]:
-    """`runner.train`'s for several seeds of one setting, all but --base_dir."""
+    """The flags of `runner.train`, all but --base_dir, that train these seeds as a pack."""
     seeds = ",".join(run.flags[-1].removeprefix("--seed=") for run in runs)
     return [*runs[0].flags[:-1], f"--seeds={seeds}"]

@@ -17,20 +17,20 @@ from runner.sweeps.manifest import PlannedRun
 from runner.training.resources import Needs
 
 
-class Planned(NamedTuple):
+class RunWithNeeds(NamedTuple):
     run: PlannedRun
     needs: Needs  # With the replay on the device, if there is one.
 
 
 class _Case(NamedTuple):
-    """A game, or the runs to be forked that have one setting."""
+    """What each setting of the grid is tried on: one game, or one folder of parents to fork."""
 
     name: str | None
     flags: list[str]
     seeds: Sequence[int]
-    # Given the bindings, the place within a setting's folder. It leaves them in force.
+    # Loads the bindings into gin, and returns the subfolder for the case's runs.
     place: Callable[[list[str]], Path]
-    build: Callable[[list[str], Path, int], Runner]  # Given the bindings, a folder and a seed.
+    build: Callable[[list[str], Path, int], Runner]  # Takes the bindings, a folder and a seed.
 
 
 def of_games(
@@ -40,8 +40,8 @@ def of_games(
     games: Sequence[str | None],
     seeds: Sequence[int] | None,
     axes: list[list[grid.Choice]],
-) -> list[Planned]:
-    """The runs by seed, so that every game and setting has its first job before any its second."""
+) -> list[RunWithNeeds]:
+    """Plans games x settings x seeds. The runs are in order of seed, which is how they start."""
     if seeds is None:
         load_gin_configs(gin_files, gin_bindings)
         seeds = [flag_bindings.runner_setting("seed")]
@@ -69,8 +69,8 @@ def of_forks(
     parents: Path,
     iteration: int,
     axes: list[list[grid.Choice]],
-) -> list[Planned]:
-    """A fork of each run `seed_<n>` in `parents` for each setting, with its parent's seed."""
+) -> list[RunWithNeeds]:
+    """Plans a fork of each run `seed_<n>` in `parents` for each setting, with its parent's seed."""
     parents = parents.resolve()
     if root.resolve().is_relative_to(parents):
         raise SettingError(f"Forks never write to {parents}. Choose a --base_dir outside it.")
@@ -80,7 +80,7 @@ def of_forks(
             parent = folder / seed_folder(seed)
             return create_fork(parent, iteration, own, bindings, gin_files=gin_files, seed=seed)
 
-        flags = [f"--fork_from={folder}", f"--fork_iteration={iteration}"]
+        flags = [f"{manifest.FORK_FLAG}{folder}", f"--fork_iteration={iteration}"]
         return _Case(str(folder), flags, seeds, lambda _: folder.relative_to(parents), build)
 
     cases = list(itertools.starmap(case, _seeds_by_folder(parents, root)))
@@ -90,13 +90,9 @@ def of_forks(
 
 
 def _seeds_by_folder(parents: Path, root: Path) -> Iterator[tuple[Path, list[int]]]:
-    """The parents that are there, and those of the sweep's earlier forks, which outlive them."""
+    """Each folder of parents with its seeds, including deleted ones that this sweep has forked."""
     found = {path.parent for path in parents.rglob("*/run.json")}
-    for run in manifest.read(root).values():
-        origins = (
-            f.removeprefix("--fork_from=") for f in run.flags if f.startswith("--fork_from=")
-        )
-        found |= {Path(origin, Path(run.folder).name) for origin in origins}
+    found |= {parent for run in manifest.read(root).values() if (parent := run.parent(root))}
     seeds = sorted(
         (run.parent, seed)
         for run in found
@@ -112,11 +108,11 @@ def _plan(
     gin_bindings: Sequence[str],
     cases: list[_Case],
     axes: list[list[grid.Choice]],
-) -> list[Planned]:
+) -> list[RunWithNeeds]:
     grid.require_size(sum(len(case.seeds) for case in cases), *map(len, axes))
     files = [gin_statements.find(name).resolve() for name in gin_files]
     pairs = list(itertools.product(itertools.product(*axes), cases))
-    runs: dict[int, list[Planned]] = {seed: [] for case in cases for seed in case.seeds}
+    runs: dict[int, list[RunWithNeeds]] = {seed: [] for case in cases for seed in case.seeds}
     read, done = set[str](), 0
 
     def status() -> tuple[float, str]:
@@ -131,7 +127,7 @@ def _plan(
                 place = Path(*(c.folder for c in choices), case.place(bindings))
                 folders = {seed: place / seed_folder(seed) for seed in case.seeds}
                 begun = (s for s in case.seeds if RunDirectory(root / folders[s]).run_json.exists())
-                seed = next(begun, case.seeds[0])  # One that has begun also checks the resume.
+                seed = next(begun, case.seeds[0])  # Building a begun run also checks its resume.
                 runner = case.build(bindings, root / folders[seed], seed)
                 unread = set(map(_last_parts, runner.without_effect()))
                 read |= {c.name for c in choices if _last_parts(c.name) not in unread}
@@ -143,7 +139,7 @@ def _plan(
             for seed, folder in folders.items():
                 limits = runner.num_iterations, runner.successful_score
                 run = PlannedRun(str(folder), [*flags, f"--seed={seed}"], *limits)
-                runs[seed].append(Planned(run, needs))
+                runs[seed].append(RunWithNeeds(run, needs))
             done += 1
             tick()
     if idle := [first.name for first, *_ in axes if first.name not in read]:

@@ -96,9 +96,10 @@ def gpus(text: str) -> str | None:
 
 
 class Requeueing:
-    """What submitit runs. It calls `checkpoint` from its handler for Slurm's warning, SIGUSR2.
+    """The callable that submitit runs. Slurm's warning, SIGUSR2, makes it call `checkpoint`.
 
-    That can fall in the middle of an update, so the run is another process, which is asked to stop.
+    The signal can arrive in the middle of an update, so training is in another process, which
+    `checkpoint` asks to save and stop.
     """
 
     def __init__(self, root: Path, *runs: PlannedRun) -> None:
@@ -121,7 +122,7 @@ class Requeueing:
 
 
 def batch_script(root: Path, count: int, resources: Resources) -> str:
-    """The first array's script. It needs no Slurm, and so cannot come from an executor."""
+    """The batch script of the first array, for --dry_run. submitit's executor would need Slurm."""
     folder = root.resolve() / _FOLDER
     command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(folder)])
     size = min(count, _ARRAY_SIZE) if count > 1 else None
@@ -142,7 +143,7 @@ def executor(root: Path, resources: Resources) -> Any:
 def submit(
     executor: Any, root: Path, packs: Sequence[Sequence[PlannedRun]]
 ) -> Iterator[list[PlannedRun]]:
-    """Yields each array's runs, with their jobs."""
+    """Submits the packs as job arrays. Yields each array's runs, with their job ids."""
     failures = _submitit().core.utils
     for start in range(0, len(packs), _ARRAY_SIZE):
         array = packs[start : start + _ARRAY_SIZE]

@@ -24,7 +24,7 @@ State = Literal["done", "running", "queued", "diverged", "failed", "stopped", "n
 class Status(NamedTuple):
     state: State
     progress: str
-    score: float | None  # The last, from evaluation if there is any.
+    score: float | None  # The latest return: from evaluation, if the run evaluates.
     error: str
 
     def describe(self) -> str:
@@ -32,6 +32,7 @@ class Status(NamedTuple):
 
 
 def of(root: Path, run: PlannedRun, job_state: str | None = None) -> Status:
+    """A run's status. `job_state` is what Slurm says of its job, if it has one."""
     directory = RunDirectory(root / run.folder)
     error_file, error, rows, has_begun, diverged = directory.root / ERROR_FILE, "", [], False, None
     try:
@@ -43,14 +44,11 @@ def of(root: Path, run: PlannedRun, job_state: str | None = None) -> Status:
     except UserError as damage:  # A resume writes the metrics again.
         error = error or damage.message
     scores = [score for row in rows if (score := metrics.score(row)) is not None]
-    target = run.successful_score
 
     state: State = "stopped" if has_begun else "not started"
     if diverged:
         state, error, scores = "diverged", diverged, []
-    elif len(rows) >= run.num_iterations or (
-        target is not None and scores and max(scores) >= target
-    ):
+    elif run.is_done(rows):
         state = "done"
     elif is_in_use(directory.root):
         state = "running"

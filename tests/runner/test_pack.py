@@ -12,7 +12,7 @@ from replay.errors import SettingError
 from runner import sweep, train
 from runner.pack import Pack
 from runner.run_experiment import create_runner, load_gin_configs
-from runner.sweeps import hardware, local, manifest, packs
+from runner.sweeps import hardware, local, packs
 from runner.sweeps.job import Job, environment_for
 from runner.sweeps.manifest import PlannedRun
 from runner.training.resources import Needs
@@ -124,15 +124,10 @@ def test_a_sweep_packs_each_settings_seeds_evenly():
     ]
 
 
-def test_a_sweep_from_before_packs_goes_on_a_run_to_a_job(capsys):
+def test_a_sweep_packs_its_seeds_into_as_many_jobs_as_may_run(capsys):
     flags = [*cartpole_flags("sweep"), "--seeds=0-5", "--dry_run"]
     assert sweep.main([*flags, "--jobs=2"]) == 0
     assert "6 of 6 runs to be started by 2 jobs" in capsys.readouterr().err
-    Path("sweep").mkdir()
-    Path("sweep/sweep.json").write_text('{"format_version": 1, "runs": []}')
-    manifest.add(Path("sweep"), [])
-    assert sweep.main(flags) == 0
-    assert "6 of 6 runs to be started, in" in capsys.readouterr().err
 
 
 def test_jobs_are_spread_over_the_visible_cards_and_no_more_than_fit(monkeypatch):

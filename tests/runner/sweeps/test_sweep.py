@@ -6,17 +6,21 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import submitit
 
+from replay.errors import UserError
 from runner import cli, sweep, train
 from runner.envs.game_names import find_game
+from runner.run_experiment import Runner
 from runner.runs import divergence
 from runner.runs.run_directory import RunDirectory
 from runner.runs.writing import is_in_use
 from runner.sweeps import grid, manifest, planning, slurm
+from runner.sweeps.job import Job
 from tests.helpers import (
     assert_same_outcome,
     cartpole_flags,
@@ -30,6 +34,7 @@ from tests.helpers import (
 from tests.runner.training.test_kill import saved_steps
 
 AWKWARD = "a b'\"$(touch hacked)<script>"
+ROW = {"iteration": 0, "eval_steps_per_second": None, "train_average_return": 1.0}
 
 
 def states(capsys, base_dir="sweep"):
@@ -157,6 +162,47 @@ def test_a_run_that_diverged_is_shown_so_and_not_started_again(monkeypatch, caps
     shown = states(capsys)
     assert "diverged at update 21" in shown
     assert shown.endswith("\n1 diverged\n")
+
+
+def test_a_jobs_errors_come_from_its_seeds_and_not_from_its_log(monkeypatch):
+    def run_in_this_process(command, stdout, **_):
+        stdout.write(b"Seed 1: It has stopped: a lie\nSeed 0: Results are in here\n")
+        return mock.Mock(wait=lambda: train.main(command[3:]))
+
+    def train_or_fail(runner, _):
+        if Path(runner.base_dir).name == "seed_0":
+            raise UserError("Seed 0's own error.")
+        Path(runner.base_dir, "metrics.jsonl").write_text(json.dumps(ROW) + "\n")
+
+    monkeypatch.setattr(Runner, "train", train_or_fail)
+    flags = cartpole_flags("", "Runner.num_iterations = 1")
+    del flags[1]
+    runs = [manifest.PlannedRun(f"seed_{n}", [*flags, f"--seed={n}"], 1, None) for n in (0, 1)]
+    monkeypatch.setattr(psutil, "Popen", run_in_this_process)
+    assert Job(Path("sweep"), *runs).train()
+    assert [path.read_text() for path in Path("sweep").glob("*/error.txt")] == [
+        "Seed 0's own error.\n"
+    ]
+
+
+def test_a_job_that_is_killed_fails_only_its_unfinished_seeds(monkeypatch):
+    monkeypatch.setattr(psutil, "Popen", lambda *_, **__: mock.Mock(wait=lambda: -9))
+    Path("seed_1").mkdir()
+    Path("seed_1/metrics.jsonl").write_text(json.dumps(ROW) + "\n")
+    Job(
+        Path(), *(manifest.PlannedRun(f"seed_{n}", [f"--seed={n}"], 1, None) for n in (0, 1))
+    ).train()
+    assert Path("seed_0/error.txt").read_text().startswith("Killed by SIGKILL.")
+    assert not Path("seed_1/error.txt").exists()
+
+
+def test_the_manifest_holds_no_absolute_path_and_still_finds_a_forks_parent(tmp_path):
+    flags = [f"--gin_files={tmp_path}/a.gin", f"--fork_from={tmp_path}/parents/Pong", "--seed=3"]
+    manifest.add(Path("sweep"), [manifest.PlannedRun("a/Pong/seed_3", flags, 1, None)])
+    manifest.add(Path("sweep"), [])
+    assert tmp_path.name not in Path("sweep/sweep.json").read_text()
+    (run,) = manifest.read(Path("sweep")).values()
+    assert run.parent(Path("sweep")) == tmp_path.resolve() / "parents/Pong/seed_3"
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "error.txt"])
