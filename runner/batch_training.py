@@ -55,7 +55,6 @@ def train_agent_batch_with_evaluation(
         raise ValueError(f"eval_interval is {eval_interval}, and must be 1 or more.")
     logger, folder = logger or logging.getLogger(__name__), Path(outdir)
     eval_env = env if eval_env is None else eval_env
-    scores = _ScoreTable(folder / "scores.txt", agent, continues=step_offset > 0)
     progress = _Progress(step_offset, steps, return_window_size)
     loop, best = Loop(env, agent, max_episode_len), -np.inf
     plan = {
@@ -64,6 +63,7 @@ def train_agent_batch_with_evaluation(
         "successful_score": successful_score,
     } | ({"max_steps_per_episode": max_episode_len} if max_episode_len else {})
     record = BatchRecord(folder, agent, (env, eval_env), plan, save_weights=save_weights)
+    scores = _ScoreTable(folder / "scores.txt", agent, continues=step_offset > 0)
     record.begin(step_offset, max(steps // eval_interval - step_offset // eval_interval, 0))
 
     def save(name: str, *, is_last: bool = False) -> None:
@@ -108,7 +108,7 @@ def train_agent_batch_with_evaluation(
 
 
 class _Progress:
-    """The loop's stop rule."""
+    """The loop's stop rule, which counts steps and keeps the recent returns."""
 
     evaluates = awaits_an_end = False
 
@@ -138,7 +138,7 @@ class _Progress:
         """Batch training logs no infos."""
 
     def take_returns(self) -> list[float]:
-        """Of the episodes that have ended since the last call."""
+        """The returns of the episodes that have ended since the last call."""
         returns, self._since_taken = self._since_taken, []
         return returns
 
@@ -160,7 +160,7 @@ class _ScoreTable:
     def add(
         self, steps: int, episodes: int, returns: list[float], own: list[tuple[str, Any]]
     ) -> float:
-        """Returns the mean. `own` are the agent's statistics."""
+        """Appends an evaluation and the agent's `own` statistics. Returns the mean return."""
         row = {"steps": steps, "episodes": episodes, "elapsed": self.elapsed()}
         row |= summarise(returns)
         self._write("a", [*(row[name] for name in _COLUMNS), *(value for _, value in own)])

@@ -79,10 +79,11 @@ class Runner:
         self.base_dir, self.fork, self._directory = base_dir, fork, RunDirectory(base_dir)
         with bindings.temporary():  # The caller's next run must not get this one's stored values.
             kept = configuration.keep_stored_settings(self._directory)
-            resolved_config.forget_earlier_builds(except_for=["create_runner"])
             with trust.code_of_stored_runs():
                 schedule = bindings.value("create_runner", "schedule") or Plan.schedule
                 self.plan = Plan(**{"schedule": schedule} | settings)
+                offline.adopt_protocol(self.plan, flag_bindings.bind_default)
+                resolved_config.forget_earlier_builds(except_for=["create_runner", "Runner"])
                 self._build()
                 self._report_settings(kept)
                 self._check_against_stored()

@@ -80,6 +80,10 @@ CHANGES = [
     Change("Runner.finish_episodes", "True", "translation", revision=2),
     Change("Runner.max_steps_per_episode", "200", "cartpole.gin", _has_a_cap, revision=3),
     Change("create_minatar_environment.corrected_seaquest", "False", None, _plays_seaquest, 3),
+    Change("create_runner.schedule", "'continuous_train'", "quick.gin", revision=3),
+    Change("Runner.evaluate_every", "1", "quick.gin", revision=3),
+    Change("Runner.evaluation_episodes", "None", "quick.gin", revision=3),
+    Change("Runner.num_eval_envs", "None", "quick.gin", revision=3),
 ]
 # Settings that stored runs name and that no longer exist, such as "Owner.parameter".
 REMOVED: set[str] = set()

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import gin
 import numpy as np
 
 from agents import ReplayAgent, seeds
@@ -19,6 +18,7 @@ from replay.dopamine import segment_shards, shards
 from replay.dopamine.stacked_shard import StackedShard
 from replay.errors import SettingError
 from replay.fixed_replay_buffer import FixedReplayBuffer
+from runner.config import bindings
 from runner.config.plan import Plan
 from runner.envs.emulators import AtariProtocol
 from runner.envs.factory import EnvFactory
@@ -229,7 +229,7 @@ def adopt_protocol(plan: Plan, bind_default: Callable[[str, Any], None]) -> None
         return
     training_envs = functools.partial(EnvFactory, plan.create_environment_fn, is_scored=False)
     envs = training_envs()
-    run_number = str(gin.get_bindings(OfflineData).get("run_number", 1))
+    run_number = str(bindings.value(OfflineData, "run_number", 1))
     folder = replay_folder.choose(Path(plan.replay_dir), envs.name, run_number).folder
     is_segments = any(shard.is_segment for shard in shards.find_shards(folder).values())
     task = dataset.segments_of(folder, envs.name).task if is_segments else None
@@ -275,7 +275,7 @@ def _require_none(differences: dict[str, tuple[Any, Any]], folder: Path) -> None
 
 
 def require_online() -> None:
-    if gin.get_bindings(OfflineData):
+    if bindings.of(OfflineData):
         raise SettingError(
             "These settings are for offline training. Name the data with --replay_dir."
         )

@@ -20,6 +20,10 @@ CORRECTED = {
     },
     "dqn_redo.gin": {"ReDo.period": (4 * 1_000, 1_000), "ReDo.batch_size": (256, 64)},
     "dqn_resets.gin": {"create_optimizer.count_per": ("layer", "optimizer")},
+    "demo.gin": {
+        "create_runner.schedule": ("continuous_train_and_eval", "continuous_train"),
+        "Runner.evaluation_episodes": (10, None),
+    },
     "pqn.gin": {"PQNAgent.epsilon_eval": (0, 0.001)},
 }
 ADDED = ("ImpalaNetwork.first_cosine", "create_optimizer.count_per")
