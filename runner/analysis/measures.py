@@ -57,10 +57,10 @@ class Spectrum:
             raise ValueError("The matrix holds NaN or infinite values.")
         self.shape = matrix.shape
         # A dead unit adds a singular value of 0 and nothing else, and often half are dead.
-        is_live = matrix.any(axis=0)
+        is_live = np.asarray(matrix.any(axis=0))
         # The R of a QR decomposition has the matrix's singular values and right vectors. Building
         # it by blocks of rows avoids a float64 copy of the whole, and the left vectors [n, d].
-        triangle = np.zeros((0, is_live.sum()))
+        triangle: Any = np.zeros((0, is_live.sum()))
         for block in _blocks(matrix, is_live):
             triangle = np.linalg.qr(np.vstack([triangle, block]), mode="r")
         _, values, right = np.linalg.svd(triangle, full_matrices=False)

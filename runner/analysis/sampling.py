@@ -37,7 +37,7 @@ def sample(
         """Opens the replay with the observation type of one shard."""
         return FixedReplayBuffer(
             choice.folder,
-            suffix if choice.newest_only else (None if suffixes == [*found] else suffixes),
+            suffix if choice.newest_only else suffixes,
             agent.frame_shape,
             agent.state_shape[-1],
             replay_capacity,

@@ -82,7 +82,7 @@ class States:
                     storage.write_npy(member, array.shape, array.dtype, chunks(array))
             for name, value in scalars.items():
                 with archive.open(f"{name}.npy", "w") as member:
-                    np.save(member, value)
+                    np.save(member, np.asarray(value))
 
     def are_in(self, path: Path) -> bool:
         """Whether `path` is an undamaged file of these states."""
