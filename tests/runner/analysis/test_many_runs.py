@@ -105,7 +105,10 @@ def test_one_command_analyses_a_folder_of_seeds_and_keeps_other_analyses(capsys)
     (curve,) = load_report(["runs"]).curves["coherence on 2,048 states"]["CartPole-v1"].values()
     values = [Output(f"runs/seed_{seed}", 2048).column("coherence") for seed in range(3)]
     np.testing.assert_allclose(curve.mean.value, np.mean(values, axis=0))
-    assert (curve.mean.low < curve.mean.high).all()
+    assert (curve.mean.low < curve.mean.high)[~curve.is_lower_bound].all()
+    curves = load_report(["runs"]).curves["coherence_q99 on 2,048 states"]
+    (percentile,) = curves["CartPole-v1"].values()
+    assert (percentile.mean.low < percentile.mean.high).all()
     for path in (
         "report/coherence_vs_loss.pdf",
         Output("runs/seed_0", 2048).folder / "diagnostics.pdf",
