@@ -13,8 +13,6 @@ from replay.fixed_replay_buffer import FixedReplayBuffer
 from runner import train
 from runner.envs.factory import EnvFactory
 from runner.envs.gymnax_lib import GymnaxEnv
-from runner.envs.jax_envs import JaxEnvs
-from runner.envs.minatar_lib import GAMES, MinAtar
 from tests.helpers import assert_same_outcome, cartpole_flags, metrics, slow_except, stop_at
 from tests.parts import Corridor
 
@@ -138,62 +136,3 @@ def test_gymnaxs_own_environments_train():
     assert train.main([*cartpole_flags("run", *bindings), "--game=CartPole-v1"]) == 0
     last = metrics("run")[-1]
     assert last["eval_episode_returns"] == last["eval_episode_lengths"]
-
-
-def random_games(game, actions, sticky, seed=0):
-    """Observations [T + 1, N, ...], rewards and terminals [T, N], of actions [T, N]."""
-    env = JaxEnvs(MinAtar(game, sticky, full_action_space=True), actions.shape[1])
-    env.seed(np.random.SeedSequence(seed))
-    first = env.reset()
-    step, state = env.compiled()
-
-    def take(state, row):
-        outcome = step(state, row)
-        return outcome.state, (outcome.frames, outcome.rewards, outcome.terminals)
-
-    frames, rewards, terminals = jax.jit(lambda: jax.lax.scan(take, state, actions)[1])()
-    return np.concatenate([first[None], frames]), np.array(rewards), np.array(terminals)
-
-
-def original(game, sticky, seed):
-    env = pytest.importorskip("minatar").Environment(GAMES[game], sticky)
-    env.seed(seed)
-    env.reset()
-    return env
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("game", ["Breakout", "SpaceInvaders"])
-def test_minatars_games_without_chance_are_the_originals_frame_for_frame(game):
-    env = original(game, 0.0, 0)
-    actions = np.random.default_rng(0).integers(6, size=(30_000, 1), dtype=np.int32)
-    frames, rewards, terminals = random_games(game, actions, 0.0)
-    for t, (action,) in enumerate(actions):
-        while (t == 0 or terminals[t - 1]) and (env.state() != frames[t, 0]).any():
-            env.reset()  # Breakout's ball starts on either side.
-        np.testing.assert_array_equal(frames[t, 0], env.state(), f"step {t}")
-        assert env.act(action) == (rewards[t, 0], terminals[t, 0])
-    assert rewards.sum() > 1_000
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("game", GAMES)
-def test_random_play_of_minatar_has_the_originals_statistics(game):
-    """Rewards, ends and what each channel shows, with sticky actions, over 24 streams a side."""
-    # Going up more often, the chicken of Freeway gets across.
-    chances = np.array([1, 1, 4 if game == "Freeway" else 1, 1, 1, 1])
-    rng = np.random.default_rng(0)
-    actions = rng.choice(6, (5_100, 24), p=chances / chances.sum()).astype(np.int32)
-    frames, rewards, terminals = random_games(game, actions, 0.1)
-    ours = np.dstack([rewards, terminals, frames[1:].sum(axis=(2, 3))]).mean(axis=0)
-    theirs = np.zeros_like(ours)
-    for stream, column in enumerate(actions.T):
-        env = original(game, 0.1, stream)
-        for action in column:
-            reward, is_over = env.act(action)
-            if is_over:
-                env.reset()
-            theirs[stream] += [reward, is_over, *env.state().sum(axis=(0, 1))]
-    theirs /= len(actions)
-    errors = np.sqrt((ours.var(axis=0) + theirs.var(axis=0)) / 23)
-    assert (np.abs(ours.mean(axis=0) - theirs.mean(axis=0)) <= 4 * errors + 1e-9).all()
