@@ -24,7 +24,7 @@ class AtariState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class AtariStep:
-    """A `CompiledStep`."""
+    """A `CompiledStep` that calls ale-py's emulators. The host restarts a game that is over."""
 
     frame_shape: tuple[int, ...]
     terminal_on_life_loss: bool

@@ -64,7 +64,7 @@ class Emulators:
 
     def step(self, actions: Any) -> StepResult:
         frames, rewards, game_over, _, info = self._ale.step(np.asarray(actions, np.int32))
-        # Its own `episodic_life` would restart the game, and its score.
+        # ale-py's `episodic_life` would restart the game, and its score.
         lost_life = self._terminal_on_life_loss & (info["lives"] < self._lives) & ~game_over
         self._lives = info["lives"]
         infos = [
@@ -95,24 +95,24 @@ class Emulators:
         return frames.reshape(self._batch_shape)
 
     def close(self) -> None:
-        vars(self).pop("_ale", None)  # Its threads end only when it is freed.
+        vars(self).pop("_ale", None)  # ale-py ends its threads only when it is freed.
 
 
 def _threaded(protocol: AtariProtocol, num_envs: int, shape: tuple[int, ...]) -> AtariVectorEnv:
     return AtariVectorEnv(
         ROM_IDS[protocol.game],
         num_envs,
-        num_threads=min(num_envs, usable_cores()),  # Its default counts the whole machine's.
+        num_threads=min(num_envs, usable_cores()),  # The default is all the machine's cores.
         repeat_action_probability=protocol.repeat_action_probability,
         full_action_space=protocol.full_action_space,
         frameskip=protocol.frame_skip,
-        noop_max=protocol.max_start_noops + 1,  # Its bound is exclusive.
+        noop_max=protocol.max_start_noops + 1,  # ale-py's bound is exclusive.
         use_fire_reset=False,
         reward_clipping=False,
         stack_num=1,
         img_height=shape[0],
         img_width=shape[1],
         grayscale=shape[-1] == 1,
-        # At its own cap it returns a stale frame, so the loop truncates instead.
+        # At its own cap ale-py returns a stale frame, so the loop truncates instead.
         max_num_frames_per_episode=2**31 - 2,
     )

@@ -39,6 +39,7 @@ def same_game(name: str, other: str) -> bool:
 
 
 def states_protocol(name: str) -> bool:
+    """Whether the name is a Gymnasium id with a version, which implies sticky actions or none."""
     return bool(re.search(_GYMNASIUM_SUFFIX, name.lower()))
 
 

@@ -61,7 +61,7 @@ class JaxState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class JaxStep:
-    """A `CompiledStep`. It draws the same numbers in a chunk as when the host takes each step."""
+    """A `CompiledStep` of N `JaxEnv`s. It draws the same numbers in a chunk as step by step."""
 
     env: JaxEnv
     restarts = True
@@ -118,7 +118,7 @@ _take_step = jax.jit(JaxStep.__call__, static_argnums=0)
 
 
 class JaxEnvs:
-    """A `RunEnv`. Its state is plain arrays, and is saved as it is."""
+    """N copies of a `JaxEnv` as a `RunEnv`. Their state is plain arrays, saved as they are."""
 
     def __init__(self, env: JaxEnv, num_envs: int) -> None:
         self.num_envs = num_envs
@@ -137,7 +137,7 @@ class JaxEnvs:
             self._state = self._state._replace(keys=keys)
 
     def reset(self, mask: Any = None, *, seeds: Sequence[int | None] | None = None) -> Any:
-        """An episode that ended by itself has restarted already, and is left as it is."""
+        """Restarts the environments outside `mask`, except those that have just restarted."""
         if mask is None:
             self._state = jax.device_get(_start(self._step, self._new_keys()))
         elif (chosen := ~(np.asarray(mask) | self._state.is_fresh)).any():
@@ -200,6 +200,6 @@ def _is_key(array: Any) -> bool:
 
 
 def _plain(leaf: Any) -> jax.Array:
-    """A typed random key has no bytes to send or save."""
+    """A leaf as a plain array, since a typed random key cannot be sent or saved."""
     leaf = jnp.asarray(leaf)
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf

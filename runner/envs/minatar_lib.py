@@ -83,13 +83,13 @@ class MinAtar(JaxEnv):
 
 
 def find_game(name: str) -> str | None:
-    """SpaceInvaders for `space_invaders` or `SpaceInvaders-MinAtar`. None if unknown."""
+    """The game's own name, such as SpaceInvaders for `space_invaders-MinAtar`. None if unknown."""
     bare = re.sub(r"minatar|[\W_]", "", name.lower())
     return next((game for game in GAMES if game.lower() == bare), None)
 
 
 def name_of(game: str) -> str:
-    """What a run calls the game, so that it is never taken for the Atari's."""
+    """What a run calls the game, so that it is never taken for the Atari game of that name."""
     return f"{find_game(game) or game}-MinAtar"
 
 

@@ -1,6 +1,7 @@
-"""The games that a run cycles through. While one is in force, it is what environments are made of.
+"""The tasks that a run cycles through. The task in force decides which game a new environment is.
 
-It is no gin binding, so that it reaches through a user's wrappers and scopes, and only one thread.
+It is a context variable and no gin binding, so that it reaches through a user's wrappers and gin
+scopes, and affects only one thread.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ class Task(NamedTuple):
 
     @property
     def label(self) -> str:
-        """The task as it is written."""
+        """The task as `Runner.tasks` spells it, such as "Freeway:mode=3"."""
         options = {name: getattr(self, name) for name in VARIANT}
         given = ",".join(f"{name}={value}" for name, value in options.items() if value is not None)
         return f"{self.game}:{given}" if given else self.game
@@ -33,7 +34,7 @@ _in_force: contextvars.ContextVar[Task | None] = contextvars.ContextVar("task", 
 
 
 def parse(texts: Sequence[str]) -> list[Task]:
-    """From such as ['Boxing', 'Freeway:mode=3,difficulty=1']."""
+    """Parses a list of tasks such as ['Boxing', 'Freeway:mode=3,difficulty=1']."""
     if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
         raise SettingError(f"The tasks are {texts!r}, and must be a list such as ['Boxing'].")
     found = list(map(_one, texts))
@@ -42,7 +43,7 @@ def parse(texts: Sequence[str]) -> list[Task]:
 
 
 def of_protocol(protocol: Mapping[str, Any]) -> Task:
-    """From a run's protocol, as run.json has it."""
+    """The task that the protocol in a run.json describes."""
     return Task(str(protocol["game"]), protocol.get("mode"), protocol.get("difficulty"))
 
 

@@ -32,7 +32,11 @@ class ActionLog:
 
 
 class ResumableEnv:
-    """A `RunEnv`. An environment is reseeded at its first restart after `reseed_after` steps."""
+    """Makes a `VectorEnv` a `RunEnv`, by logging its actions.
+
+    To keep the logs short, an environment is reseeded at its first restart after `reseed_after`
+    steps.
+    """
 
     def __init__(
         self, env: VectorEnv, reseed_after: int, normalizers: Sequence[Normalizers] = ()

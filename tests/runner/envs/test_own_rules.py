@@ -16,6 +16,7 @@ from runner.config.plan import Plan
 from runner.envs import tasks
 from runner.envs.atari_lib import create_atari_environment
 from runner.envs.factory import STATISTICS, EnvFactory
+from runner.run_experiment import load_gin_configs
 from runner.runs.history import History, best_weights_name
 from runner.runs.run_directory import RunDirectory
 from runner.training.curriculum import Curriculum
@@ -87,6 +88,20 @@ def test_the_cap_is_the_environments_own_unless_a_lower_one_is_bound():
     assert EnvFactory(lambda: wrappers.TimeLimit(Dice(), 50_000)).episode_cap(None) == 50_000
     unlimited = EnvFactory(Dice)
     assert [unlimited.episode_cap(bound) for bound in (None, 40_000)] == [27_000, 40_000]
+
+
+@pytest.mark.parametrize(
+    ("binding", "cap"),
+    [
+        ("Runner.seed = 0", 200),
+        ("Runner.max_steps_per_episode = 300", 300),
+        ("create_gym_environment.environment_name = 'Acrobot-v1'", 500),
+        ("Runner.tasks = ['Acrobot-v1']", 500),
+    ],
+)
+def test_the_presets_cap_of_200_is_cartpoles_alone(binding, cap):
+    load_gin_configs("dqn_cartpole.gin", binding)
+    assert Curriculum(Plan(**gin.get_bindings("Runner"))).describe()["max_steps_per_episode"] == cap
 
 
 def test_only_atari_clips_rewards_and_only_known_rewards_have_a_range():
