@@ -1,10 +1,8 @@
 """Gymnasium's environments, by id."""
 
-import copy
 import math
 from typing import Any
 
-import gin
 import gymnasium
 
 from agents.config.settings import configurable
@@ -32,7 +30,6 @@ REWARD_RANGES = {
     "MountainCar": (-1.0, 0.0),
     "Taxi": (-10.0, 20.0),
 }
-_DOPAMINE_CARTPOLE_STEPS = 200
 
 
 @configurable()
@@ -69,26 +66,3 @@ def known_reward_range(env: gymnasium.Env[Any, Any]) -> tuple[float, float] | No
     if has_other_rewards or not wrappers.keep_rewards(env):
         return None
     return REWARD_RANGES.get(spec.name)
-
-
-@configurable()
-def classic_control_bounds() -> Bounds | None:
-    """The configured environment's (lows, highs) for `MLPNetwork.input_bounds`, or None."""
-    return INPUT_BOUNDS.get(_configured_name())
-
-
-@configurable()
-def classic_control_cap() -> int | None:
-    """For `Runner.max_steps_per_episode`: Dopamine's 200 on CartPole, and None on all else."""
-    return _DOPAMINE_CARTPOLE_STEPS if _configured_name() == "CartPole" else None
-
-
-def _configured_name() -> str:
-    """The Gymnasium id, less its version, that the run plays. "" if it plays others or several."""
-    bound = gin.get_bindings("Runner", resolve_references=False)  # Or they would call this again.
-    create, games = copy.deepcopy((bound.get("create_environment_fn"), bound.get("tasks")))
-    if create is not create_gym_environment:
-        return ""
-    games = games or [gin.get_bindings(create_gym_environment).get("environment_name")]
-    name, *others = {str(game).split("-")[0] for game in games}
-    return "" if others else name

@@ -16,7 +16,7 @@ from runner.runs import migrate
 from runner.runs.run_directory import RunDirectory
 
 # Gin knows a name once its module is imported. These define all of ours.
-_ALWAYS_IMPORTED = ("runner.run_experiment", "runner.envs.gym_lib")
+_ALWAYS_IMPORTED = ("runner.run_experiment", "runner.config.classic_control")
 
 
 def load(

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import gin
 import numpy as np
 
 from replay.disk.storage import Tree
 from replay.errors import SettingError
+from runner.config import bindings
 from runner.config.plan import Plan
 from runner.envs import tasks
 from runner.envs.factory import EnvFactory
@@ -96,7 +96,7 @@ class Curriculum:
 def _require_same_observations(first: EnvFactory, other: EnvFactory) -> None:
     """The agent stores and scales all observations as it does those of the first task."""
     ours, theirs = first.observation_space, other.observation_space
-    is_range_bound = gin.get_bindings("create_agent").get("pixel_range") is not None
+    is_range_bound = bindings.value("create_agent", "pixel_range") is not None
     if not np.can_cast(theirs.dtype, ours.dtype, "same_kind" if ours.dtype.kind == "f" else "safe"):
         problem = f"{theirs.dtype} observations, which {first.name}'s {ours.dtype} cannot hold"
     elif image_range(ours) != image_range(theirs) and not is_range_bound:

@@ -155,13 +155,10 @@ class Iterations:
             self._intervener.forget()
 
     def restore(self, state: Tree) -> None:
-        if "interventions" in state:
-            self._intervener.load_state(state["interventions"])
-        self._first_step = state.get("first_step", 0)
+        self._intervener.load_state(state["interventions"])
+        self._first_step = state["first_step"]
         stage = self._parts.curriculum.at(len(self.history))
-        # A run from before there were tasks is on none of those that its fork is given.
-        task = state.get("task", "" if self._plan.tasks else self.task)
-        training = state["training"]
+        task, training = state["task"], state["training"]
         if task != stage.training.task:  # A switch comes first, and leaves the saved games.
             training = training | {"games": None}
         elif task != self.task:
@@ -170,7 +167,7 @@ class Iterations:
         self.training.start_from(state.get(STATISTICS, {}))
         self.training.restore(training)
         self.evaluation.restore(state["evaluation"])
-        for other, saved in state.get("other_evaluations", {}).items():
+        for other, saved in state["other_evaluations"].items():
             if other in self._others:
                 self._others[other].restore(saved)
         self._origin = time.monotonic() - state["elapsed_seconds"]

@@ -85,7 +85,7 @@ class Phase(abc.ABC):
     def restore(self, state: Tree) -> None:
         self.rule = self._rule_type(**state["rule"]) if state["rule"] else None
         self.seconds = state["seconds"]
-        self._stopwatch.seconds.update(state.get("parts", {}))
+        self._stopwatch.seconds.update(state["parts"])
 
 
 class PlayedPhase(Phase):

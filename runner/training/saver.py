@@ -49,7 +49,7 @@ class Saver:
             self.save()
             return
 
-        _require_same_dataset(state.get("dataset"), self._dataset, self._plan.replay_dir)
+        _require_same_dataset(state["dataset"], self._dataset, self._plan.replay_dir)
         for row in state["rows"]:
             self._history.append(row)
         if not self._iterations.finished:
@@ -71,7 +71,7 @@ class Saver:
         return saved_agent.read_weights(source, self._plan.init_iteration).get(STATISTICS) or {}
 
     def _is_parents(self, state: Tree) -> bool:
-        return bool(self._fork) and state.get("fork") != self._fork_name
+        return bool(self._fork) and state["fork"] != self._fork_name
 
     def _is_reseeded(self, state: Tree) -> bool:
         return self._is_parents(state) and self._fork["seed"] != self._plan.seed

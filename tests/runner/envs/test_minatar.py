@@ -112,7 +112,7 @@ def follow(game, saved, action, ours, rng):
         ("Breakout", 4_000, 60, 0),
         ("Freeway", 5_100, 20, 0),
         ("Seaquest", 4_000, 10, 7),
-        ("SpaceInvaders", 8_000, 96, 4),
+        ("SpaceInvaders", 14_000, 96, 4),
     ],
 )
 def test_long_games_are_the_originals_frame_for_frame(game, steps, least_score, least_difficulty):
