@@ -18,9 +18,9 @@ setup(
         "absl-py>=1.4",
         "ale-py>=0.12.1,<0.13",
         "charset-normalizer>=3.3",
-        "filelock>=3.16",
+        "filelock>=4",  # Earlier versions can delete a lock's file on releasing it.
         "flax>=0.12.7",
-        "gin-config>=0.5,<0.6",  # agents/config/gin_state.py reads its tables.
+        "gin-config>=0.5,<0.6",  # runner/config reads its private tables.
         "gymnasium>=1.2.2,<2",
         "isal>=1.6",
         "jax>=0.10",

@@ -21,7 +21,7 @@ from replay.errors import MissingFileError, SettingError
 from runner import cli
 from runner.analysis import saved_run
 from runner.collection import Collection
-from runner.config import agent_factory, bindings, flag_bindings
+from runner.config import agent_factory, flag_bindings
 from runner.envs import atari_lib, game_names, gym_lib, tasks
 from runner.envs.factory import EnvFactory
 from runner.loading import configuration, saved_agent
@@ -110,8 +110,7 @@ def _dopamine_player(path: Path, options: flags.FlagValues) -> Iterator[_Player]
     opened.agent.learner.load_weights(opened.read_weights(files[name]))
     is_atari = game_names.find_game(task.game)
     create = atari_lib.create_atari_environment if is_atari else gym_lib.create_gym_environment
-    with bindings.temporary():
-        configuration.load(*cli.gin_inputs(options))  # They can give the protocol.
+    with configuration.loaded(*cli.gin_inputs(options)):  # The bindings can set the protocol.
         yield opened.agent, EnvFactory(create, task), int(name)
 
 

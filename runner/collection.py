@@ -23,6 +23,7 @@ from runner.training.loop import Loop
 from runner.training.signals import StopSignals
 from runner.training.stop_rules import ExactTrainingSteps
 
+_CAP = "max_steps_per_episode"
 _BUFFER_ROWS = 100_000
 _SECONDS_BETWEEN_SAVES = 120
 
@@ -69,7 +70,7 @@ class Collection:
         origin: Tree,
     ) -> None:
         self._folder, self._agent, self._envs, self._cap = folder, agent, envs, cap
-        protocol = envs.describe() | {"max_steps_per_episode": cap}
+        protocol = envs.describe() | {_CAP: cap}
         self._description: Tree = origin | {"num_envs": num_envs, "protocol": protocol}
         self._archive = archive.ReplayArchive(
             folder / "replay", keep=True, game=lambda: envs.name, task=lambda: envs.task
@@ -123,6 +124,8 @@ class Collection:
                 raise SettingError(f"{self._folder} holds other files. Choose another --out.")
             return
         with storage.loaded_json(path) as saved:
+            protocol = saved["protocol"]  # A cap above the environment's own limit has no effect.
+            protocol[_CAP] = self._envs.episode_cap(protocol[_CAP])
             changes = [
                 f"  {name}: was {saved.get(name)}, is now {value}"
                 for name, value in self._description.items()

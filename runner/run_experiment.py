@@ -82,7 +82,7 @@ class Runner:
             with trust.code_of_stored_runs():
                 schedule = bindings.value("create_runner", "schedule") or Plan.schedule
                 self.plan = Plan(**{"schedule": schedule} | settings)
-                offline.adopt_protocol(self.plan, flag_bindings.bind_default)
+                offline.adopt_protocol(self.plan)
                 resolved_config.forget_earlier_builds(except_for=["create_runner", "Runner"])
                 self._build()
                 self._report_settings(kept)
@@ -223,6 +223,11 @@ class Runner:
     def without_effect(self) -> list[str]:
         """The bindings that nothing in this run reads."""
         return list(self.config.without_effect)
+
+    @property
+    def task_names(self) -> dict[str, str]:
+        """Each of `Runner.tasks` as it is spelt there, and its name in the metrics."""
+        return dict(self._curriculum.task_names)
 
     @property
     def needs(self) -> resources.Needs:

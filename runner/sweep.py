@@ -25,6 +25,7 @@ from runner.training.resources import Needs
 def _flags() -> flags.FlagValues:
     values = cli.Flags()
     values.gin()
+    values.code()
     values.text(
         "games", "Between commas: games, atari57, atari100k, atari5. Default: the config's."
     )
@@ -125,13 +126,18 @@ def _plan(root: Path, options: flags.FlagValues) -> list[planning.RunWithNeeds]:
         if options.games is not None or options.seeds is not None:
             raise SettingError("Forks have their parents' games and seeds. Leave those flags out.")
         return planning.of_forks(
-            root, *inputs, cli.path(options.fork_from), options.fork_iteration, axes
+            root,
+            *inputs,
+            cli.path(options.fork_from),
+            options.fork_iteration,
+            axes,
+            trust_code=options.trust_code,
         )
     games: Sequence[str | None] = (
         [None] if options.games is None else grid.games(cli.unquote(options.games))
     )
     seeds = None if options.seeds is None else cli.seeds(cli.unquote(options.seeds))
-    return planning.of_games(root, *inputs, games, seeds, axes)
+    return planning.of_games(root, *inputs, games, seeds, axes, trust_code=options.trust_code)
 
 
 def _pack_sizes(

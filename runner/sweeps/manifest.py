@@ -2,12 +2,14 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+
+import pydantic
 
 from replay.disk import storage
 from replay.disk.storage import Tree
-from runner.runs import metrics
+from runner.runs.history import History
 
 FILE_NAME = "sweep.json"
 FORK_FLAG = "--fork_from="
@@ -19,8 +21,9 @@ class PlannedRun:
     # For `runner.train`, all but --base_dir, with --seed last. sweep.json keeps only --fork_from.
     flags: list[str]
     num_iterations: int
-    successful_score: float | None
+    successful_score: float | Mapping[str, float] | None
     slurm_job: str | None = None
+    tasks: dict[str, str] = dataclasses.field(default_factory=dict)  # As `History` takes them.
 
     def parent(self, root: Path) -> Path | None:
         """The run that this one is forked from, given the sweep's directory."""
@@ -31,9 +34,13 @@ class PlannedRun:
 
     def is_done(self, rows: list[Tree]) -> bool:
         """Whether a run with these metrics has reached its last iteration or its target score."""
-        target, scores = self.successful_score, map(metrics.score, rows)
-        has_scored = target is not None and any(s is not None and s >= target for s in scores)
-        return has_scored or len(rows) >= self.num_iterations
+        history = History(self.tasks)
+        for row in rows:
+            history.append(row)
+        return len(rows) >= self.num_iterations or history.has_reached(self.successful_score)
+
+
+_RUNS = pydantic.TypeAdapter(list[PlannedRun])
 
 
 def read(root: Path) -> dict[str, PlannedRun]:
@@ -41,11 +48,10 @@ def read(root: Path) -> dict[str, PlannedRun]:
     if not (path := root / FILE_NAME).is_file():
         return {}
     with storage.loaded_json(path, "Delete it, and run the sweep's command again.") as saved:
-        runs = [PlannedRun(**run) for run in saved["runs"]]
+        runs = _RUNS.validate_python(saved["runs"])
         for run in runs:
             if Path(run.folder).is_absolute() or ".." in Path(run.folder).parts:
                 raise ValueError(f"{run.folder} is outside the sweep")
-            range(run.num_iterations), float(run.successful_score or 0)  # Checks their types.
     return {run.folder: run for run in runs}
 
 

@@ -40,15 +40,17 @@ def of_games(
     games: Sequence[str | None],
     seeds: Sequence[int] | None,
     axes: list[list[grid.Choice]],
+    *,
+    trust_code: bool = False,
 ) -> list[RunWithNeeds]:
     """Plans games x settings x seeds. The runs are in order of seed, which is how they start."""
     if seeds is None:
-        load_gin_configs(gin_files, gin_bindings)
+        load_gin_configs(gin_files, gin_bindings, trust_code=trust_code)
         seeds = [flag_bindings.runner_setting("seed")]
 
     def case(game: str | None) -> _Case:
         def place(bindings: list[str]) -> Path:
-            load_gin_configs(gin_files, bindings)
+            load_gin_configs(gin_files, bindings, trust_code=trust_code)
             if game:
                 flag_bindings.bind_game(game)
             return Path(cli.file_name(flag_bindings.bound_game()))
@@ -59,7 +61,7 @@ def of_games(
 
         return _Case(game, [f"--game={game}"] if game else [], seeds, place, build)
 
-    return _plan(root, gin_files, gin_bindings, list(map(case, games)), axes)
+    return _plan(root, gin_files, gin_bindings, list(map(case, games)), axes, trust_code)
 
 
 def of_forks(
@@ -69,6 +71,8 @@ def of_forks(
     parents: Path,
     iteration: int,
     axes: list[list[grid.Choice]],
+    *,
+    trust_code: bool = False,
 ) -> list[RunWithNeeds]:
     """Plans a fork of each run `seed_<n>` in `parents` for each setting, with its parent's seed."""
     parents = parents.resolve()
@@ -78,7 +82,15 @@ def of_forks(
     def case(folder: Path, seeds: list[int]) -> _Case:
         def build(bindings: list[str], own: Path, seed: int) -> Runner:
             parent = folder / seed_folder(seed)
-            return create_fork(parent, iteration, own, bindings, gin_files=gin_files, seed=seed)
+            return create_fork(
+                parent,
+                iteration,
+                own,
+                bindings,
+                gin_files=gin_files,
+                seed=seed,
+                trust_code=trust_code,
+            )
 
         flags = [f"{manifest.FORK_FLAG}{folder}", f"--fork_iteration={iteration}"]
         return _Case(str(folder), flags, seeds, lambda _: folder.relative_to(parents), build)
@@ -86,7 +98,7 @@ def of_forks(
     cases = list(itertools.starmap(case, _seeds_by_folder(parents, root)))
     if not cases:
         raise MissingFileError(f"{parents} holds no runs called seed_<n> to fork.")
-    return _plan(root, gin_files, gin_bindings, cases, axes)
+    return _plan(root, gin_files, gin_bindings, cases, axes, trust_code)
 
 
 def _seeds_by_folder(parents: Path, root: Path) -> Iterator[tuple[Path, list[int]]]:
@@ -108,6 +120,7 @@ def _plan(
     gin_bindings: Sequence[str],
     cases: list[_Case],
     axes: list[list[grid.Choice]],
+    trust_code: bool,
 ) -> list[RunWithNeeds]:
     grid.require_size(sum(len(case.seeds) for case in cases), *map(len, axes))
     files = [gin_statements.find(name).resolve() for name in gin_files]
@@ -121,7 +134,7 @@ def _plan(
     with console.progress(status) as tick, console.once_each():
         for choices, case in pairs:
             bindings = [*gin_bindings, *(choice.binding for choice in choices)]
-            flags = [f"--gin_files={file}" for file in files]
+            flags = [f"--gin_files={file}" for file in files] + ["--trust_code"] * trust_code
             flags += [f"--gin_bindings={binding}" for binding in bindings] + case.flags
             try:
                 place = Path(*(c.folder for c in choices), case.place(bindings))
@@ -138,7 +151,9 @@ def _plan(
             needs = dataclasses.replace(needs, device=max(needs.device, runner.ring_bytes))
             for seed, folder in folders.items():
                 limits = runner.num_iterations, runner.successful_score
-                run = PlannedRun(str(folder), [*flags, f"--seed={seed}"], *limits)
+                run = PlannedRun(
+                    str(folder), [*flags, f"--seed={seed}"], *limits, tasks=runner.task_names
+                )
                 runs[seed].append(RunWithNeeds(run, needs))
             done += 1
             tick()

@@ -18,7 +18,7 @@ from replay.dopamine import segment_shards, shards
 from replay.dopamine.stacked_shard import StackedShard
 from replay.errors import SettingError
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from runner.config import bindings
+from runner.config import bindings, flag_bindings
 from runner.config.plan import Plan
 from runner.envs.emulators import AtariProtocol
 from runner.envs.factory import EnvFactory
@@ -220,10 +220,10 @@ class OfflinePhase(Phase):
         self._resumed = state
 
 
-def adopt_protocol(plan: Plan, bind_default: Callable[[str, Any], None]) -> None:
+def adopt_protocol(plan: Plan) -> None:
     """Gives an offline run's environments the protocol that its dataset was played with.
 
-    `bind_default` binds a setting unless the user has. What then still differs is refused.
+    The dataset's values replace defaults and presets'. A user's binding that differs is refused.
     """
     if plan.replay_dir is None:
         return
@@ -239,7 +239,7 @@ def adopt_protocol(plan: Plan, bind_default: Callable[[str, Any], None]) -> None
     if differences := _differences(recorded, envs):
         factory = "create_atari_environment" if envs.is_atari else "create_minatar_environment"
         for name in differences.keys() - _NOT_BINDINGS:
-            bind_default(f"{factory}.{name}", differences[name][0])
+            flag_bindings.bind_default(f"{factory}.{name}", differences[name][0])
         _require_none(_differences(recorded, training_envs()), folder)
         adopted = ", ".join(f"{name} = {value}" for name, (value, _) in differences.items())
         console.say(f"The run takes {adopted} from its dataset.")

@@ -196,6 +196,13 @@ def test_a_job_that_is_killed_fails_only_its_unfinished_seeds(monkeypatch):
     assert not Path("seed_1/error.txt").exists()
 
 
+def test_a_run_with_several_tasks_is_done_only_when_each_has_its_score():
+    run = manifest.PlannedRun("run", [], 9, {"a": 1, "b": 5}, tasks={"a": "A", "b": "B"})
+    manifest.add(Path(), [run])
+    rows = [ROW | {"task": task, "train_average_return": 5} for task in "AAB"]
+    assert [manifest.read(Path())["run"].is_done(rows[:n]) for n in (2, 3)] == [False, True]
+
+
 def test_the_manifest_holds_no_absolute_path_and_still_finds_a_forks_parent(tmp_path):
     flags = [f"--gin_files={tmp_path}/a.gin", f"--fork_from={tmp_path}/parents/Pong", "--seed=3"]
     manifest.add(Path("sweep"), [manifest.PlannedRun("a/Pong/seed_3", flags, 1, None)])

@@ -13,6 +13,7 @@ from replay.disk.archive import ReplayArchive
 from replay.dopamine import interchange
 from replay.fixed_replay_buffer import FixedReplayBuffer
 from runner import export, train
+from runner.runs.checkpoints import Checkpoints
 from runner.runs.run_directory import RunDirectory
 from runner.training.offline import OfflineData
 from tests.helpers import (
@@ -20,6 +21,7 @@ from tests.helpers import (
     cartpole_flags,
     flip_a_bit,
     metrics,
+    snapshot,
     stop_at,
     train_cartpole,
     training_flags,
@@ -29,6 +31,9 @@ from tests.runner.analysis.helpers import analyse
 
 KEPT = ["Runner.keep_replay = True", "ReplayBuffer.replay_capacity = 90", "Runner.num_envs = 3"]
 KEPT += ["DQNAgent.stack_size = 2", "Runner.max_steps_per_episode = 10"]
+PLAYED = {"frame_skip": 2, "sticky_actions": False, "frame_size": 12, "full_action_space": True}
+TINY_NETWORK = ["NatureNetwork.convolutions = [(2, 4, 4)]", "NatureNetwork.hidden_units = 2"]
+TINY_NETWORK += ["ReplayBuffer.replay_capacity = 100"]
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +173,26 @@ def test_mistakes(data, flags, message, capsys):
     assert not Path("run").exists()
 
 
+def test_a_run_that_was_killed_in_mid_save_is_a_whole_dataset(data, monkeypatch, capsys):
+    commit = Checkpoints.commit
+
+    def die_before_the_second_commit(checkpoints, state, segments):
+        if len(state["rows"]) == 2:
+            raise SystemExit
+        commit(checkpoints, state, segments)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Checkpoints, "commit", die_before_the_second_commit)
+        train_cartpole("killed", *KEPT)
+    train_cartpole("killed", *KEPT)
+    numbers = [int(path.name.split(".")[1]) for path in Path("killed/replay").iterdir()]
+    assert len(numbers) <= max(numbers)
+    assert export.main(["--replay_dir=killed", "--out=again", "--shard_rows=60"]) == 0
+    assert "Warning" not in capsys.readouterr().err
+    assert snapshot("again") == snapshot("shards")
+    assert train.main([*cartpole_flags("run"), "--replay_dir=killed", "--dry_run"]) == 0
+
+
 def test_observations_of_another_shape_are_refused(data, capsys):
     Path("shards/dataset.json").unlink()
     flags = ["--gin_files=dqn_cartpole.gin", "--replay_dir=shards", "--game=Acrobot-v1"]
@@ -260,6 +285,64 @@ def test_of_a_run_with_several_games_only_the_agents_game_is_used(capsys):
     assert "mixes steps of CartPole-v1, Other-v0" in capsys.readouterr().err
     assert export.main(["--replay_dir=data", "--out=shards", "--game=Other-v0"]) == 0
     assert "Shard 0: 20 rows" in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def pong_datasets(tmp_path_factory):
+    """A run whose protocol is unlike any preset's, and its export."""
+    folder = tmp_path_factory.mktemp("pong")
+    bindings = [f"create_atari_environment.{name} = {value}" for name, value in PLAYED.items()]
+    bindings += ["Runner.num_iterations = 1", "Runner.training_steps = 20", *TINY_NETWORK]
+    bindings += ["Runner.evaluation_steps = 0", "Runner.max_steps_per_episode = 20"]
+    assert train.main(training_flags("dqn.gin", folder / "run", bindings)) == 0
+    assert export.main([f"--replay_dir={folder}/run", f"--out={folder}/shards"]) == 0
+    return folder
+
+
+def offline_pong(dataset, *bindings):
+    small = ["Runner.num_iterations = 1", "Runner.training_steps = 8", *TINY_NETWORK]
+    small += ["Runner.evaluation_steps = 2", "Runner.max_steps_per_episode = 2"]
+    return [
+        *training_flags("offline_dqn.gin", "run", [*small, *bindings]),
+        f"--replay_dir={dataset}",
+    ]
+
+
+def test_an_offline_run_plays_by_its_datasets_protocol(pong_datasets):
+    flags = offline_pong(pong_datasets / "run", "create_atari_environment.frame_skip = 2")
+    assert train.main(flags) == 0
+    assert train.main(flags) == 0
+    assert PLAYED.items() <= RunDirectory("run").description()["protocol"].items()
+    assert metrics("run")[0]["frames"] == 8 * 2
+    assert "create_atari_environment.sticky_actions = False" in Path("run/config.gin").read_text()
+
+
+def test_an_export_carries_the_protocol_along(pong_datasets, capsys):
+    assert train.main([*offline_pong(pong_datasets / "shards"), "--dry_run"]) == 0
+    settings = {f"create_atari_environment.{name} = {value}" for name, value in PLAYED.items()}
+    assert settings <= set(capsys.readouterr().out.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("bindings", "message"),
+    [
+        (["create_atari_environment.frame_skip = 4"], "frame_skip: 2 in the dataset, 4 here"),
+        (["create_atari_environment.sticky_actions = True"], "False in the dataset, True here"),
+        (
+            [
+                "Runner.create_eval_environment_fn = @eval/create_atari_environment",
+                "eval/create_atari_environment.frame_skip = 3",
+            ],
+            "frame_skip: 2 in the dataset, 3 here",
+        ),
+    ],
+)
+def test_a_binding_that_contradicts_the_dataset_is_refused(
+    pong_datasets, bindings, message, capsys
+):
+    assert train.main(offline_pong(pong_datasets / "run", *bindings)) == 1
+    assert message in capsys.readouterr().err
+    assert not Path("run").exists()
 
 
 @pytest.mark.slow
