@@ -1,4 +1,4 @@
-"""What the commands share: flags of their own, help, and errors without a traceback."""
+"""Parses a command's flags, prints its help, and shows its errors without a traceback."""
 
 import importlib
 import re
@@ -58,12 +58,12 @@ def unquote(text: str) -> str:
 
 
 def file_name(text: str) -> str:
-    """A file name with nothing that a file system or a shell gives a meaning to."""
+    """`text` as a file name, without characters that a file system or a shell would interpret."""
     return re.sub(r"[^\w+.-]|^[.-]", "_", text)
 
 
 def seeds(text: str) -> list[int]:
-    """The seeds in such as "0-4,10"."""
+    """The seeds that a list of numbers and ranges names, such as "0-4,10"."""
     ranges = []
     for part in text.split(","):
         ends = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", part)

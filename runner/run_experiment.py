@@ -36,7 +36,7 @@ from runner.training.experience import Experience, OnlinePlay
 from runner.training.iterations import Parts
 from runner.training.signals import StopSignals
 from runner.training.sinks import wandb_sink
-from runner.training.start import learning_rate, replay_location, warm_start
+from runner.training.start import learning_rate, replay_location, support, warm_start
 from runner.training.start.fork import Fork, require_forked_from
 from runner.training.trainer import Trainer
 
@@ -248,6 +248,9 @@ class Runner:
     def _require_fit_to_environments(self) -> None:
         for envs in self._curriculum.environments:
             require_same_spaces(self.agent, envs)
+        if not has_save(self._directory):
+            for stage in self._curriculum.stages:
+                support.require_fit(self.agent, stage.training)
         if (evaluated := self._curriculum.at(0).evaluation).task != self._envs.task:
             console.warn(
                 f"The run trains on {self._envs.task} and is evaluated on {evaluated.task}, "
@@ -292,7 +295,7 @@ class Runner:
         )
 
     def _prepare_agent(self) -> None:
-        """A new run goes on from whatever the caller has loaded into the agent."""
+        """Keeps an agent that the caller has loaded or trained, and refuses to overwrite it."""
         is_new = not has_save(self._directory)
         is_callers = self.agent.was_loaded or (self.agent.training_steps and not self._has_run)
         if is_callers and not is_new:

@@ -1,4 +1,4 @@
-"""What a command needs before its imports, which take seconds. It imports nothing slow."""
+"""Checks and signal handlers for the seconds that a command spends importing JAX."""
 
 import importlib.util
 import os
@@ -12,7 +12,7 @@ INTERRUPTED = 128 + signal.SIGINT
 
 
 def refuse_namesakes() -> None:
-    """A user's own `agents/` or `replay.py` would otherwise be imported in place of ours."""
+    """Refuses to start if a user's own `agents/` or `replay.py` hides Levodopa's package."""
     home = Path(__file__).resolve().parent.parent
     for package in ("agents", "replay"):
         spec = importlib.util.find_spec(package)
@@ -26,7 +26,7 @@ def refuse_namesakes() -> None:
 
 
 def leave_on_ctrl_c() -> None:
-    """In a command's process, until `imports_are_done`. An import would print a traceback."""
+    """Makes Ctrl-C end a command without a traceback, until `imports_are_done` is called."""
     if _is_command() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _leave)
 
@@ -34,7 +34,7 @@ def leave_on_ctrl_c() -> None:
 def imports_are_done() -> None:
     if signal.getsignal(signal.SIGINT) is _leave:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        sys.unraisablehook = _heed_lost_stop
+        sys.unraisablehook = _exit_on_dropped_signal
 
 
 def _is_command() -> bool:
@@ -47,8 +47,8 @@ def _leave(*_: object) -> NoReturn:
     os._exit(INTERRUPTED)
 
 
-def _heed_lost_stop(unraisable: Any) -> None:
-    """Python prints and drops what a signal raises inside JAX's garbage-collection callback."""
+def _exit_on_dropped_signal(unraisable: Any) -> None:
+    """Exits if a signal's exception was dropped, as it is in JAX's garbage-collection callback."""
     match unraisable.exc_value:
         case KeyboardInterrupt():
             _leave()

@@ -62,7 +62,7 @@ def _last(name: str) -> str:
 
 
 class _Source:
-    """Dopamine's bindings to take from, and ours that are made of them."""
+    """Holds Dopamine's bindings as the translator takes them, and collects those that it makes."""
 
     def __init__(self, statements: list[Statement], files: set[Any]) -> None:
         self._files = files
@@ -288,7 +288,7 @@ class _Translator:
         source.bind("create_optimizer", **values)
 
     def _loss(self) -> str:
-        """Leaves the settings that our agent has, and returns its name."""
+        """Translates the loss's settings, drops those our agent lacks, and names that agent."""
         settings, name = self._settings, self._agent.name
         if settings.pop("data_augmentation", False):
             settings["augmentation"] = Reference("shift_and_intensity")

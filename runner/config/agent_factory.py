@@ -16,7 +16,7 @@ from runner.config import bindings, registry
 from runner.config.agent_names import agent_class
 from runner.envs.factory import EnvFactory
 
-_WIDEST_PIXEL_RANGE = 2**16  # Wider bounds only stand for none.
+_WIDEST_PIXEL_RANGE = 2**16  # A space with wider bounds means that it has none.
 
 
 @configurable(fixed=("environment", "num_envs", "seed"))

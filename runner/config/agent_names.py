@@ -1,4 +1,4 @@
-"""What `create_agent.agent_name` can be."""
+"""The agents that `create_agent.agent_name` can name."""
 
 from typing import Any
 

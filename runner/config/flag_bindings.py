@@ -51,7 +51,7 @@ def bind_seed(seed: int) -> None:
 
 
 def bound_game() -> str:
-    """The game's name, for a directory."""
+    """The name of the bound game, as the default run directory spells it."""
     create = runner_setting("create_environment_fn")
     if tasks := runner_setting("tasks"):
         return "+".join(map(str, tasks))

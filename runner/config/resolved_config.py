@@ -61,7 +61,7 @@ def forget_earlier_builds(except_for: Collection[str]) -> None:
 
 
 def resolve(overrides: Mapping[str, Any]) -> ResolvedConfig:
-    """The settings of all that has been built. `overrides` did not come through gin."""
+    """The settings of every configurable that was called, with `overrides` given from Python."""
     resolver = _Resolver()
     for key in list(bindings.used):
         resolver.add(*key)
@@ -112,8 +112,8 @@ class _Resolver:
 
     def override(self, setting: str, value: Any) -> None:
         text, known = self.text(value), self.values.get(setting, "")
-        # Gin wraps a scoped reference in a new function, which has no name to find it by.
-        # Nor has what a reference with brackets made.
+        # A scoped reference becomes a new function, and @name() becomes its result. Neither has a
+        # name in gin, so the text of the binding is kept.
         is_gins = text.startswith("<") and "@" in known and ("/" in known or "()" in known)
         if _parsed(text) != _parsed(known) and not is_gins:
             self.values[setting] = text
@@ -172,7 +172,7 @@ def _owner(scope: str, name: str) -> str:
 
 
 def whole_number(text: str) -> int:
-    """A stored setting's value. It is spelt as it was bound, so 1e5 is "100000.0"."""
+    """A stored count as an int. It is stored as it was bound, so 1e5 is "100000.0"."""
     return int(_parsed(text))
 
 

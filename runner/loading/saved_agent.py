@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from agents.base_agent import BaseAgent
 from agents.changes import Changes
+from agents.networks import images
 from replay.disk import storage
 from replay.disk.storage import PathLike, Tree
 from replay.errors import MissingFileError, SettingError
@@ -24,6 +25,7 @@ from runner.config.gin_statements import Binding
 from runner.envs import tasks
 from runner.envs.factory import EnvFactory
 from runner.envs.game_names import require_protocol
+from runner.envs.host.observations import image_range
 from runner.loading import configuration, trust, user_code
 from runner.output import console
 from runner.runs import checkpoints, divergence, metrics, migrate
@@ -144,9 +146,20 @@ def environments(run: RunDirectory, iteration: int, game: str = "") -> EnvFactor
     if game and not task and not envs.is_of(game):
         raise SettingError(f"--game has no effect: this run's own function makes {envs.name}.")
     require_protocol(game, envs.describe())
+    if game:
+        _require_same_scale(envs, run)
     if (envs.task if task else envs.name) not in trained_on:
         console.warn(f"The agent was trained on {', '.join(trained_on)}, and plays {envs.task}.")
     return envs
+
+
+def _require_same_scale(envs: EnvFactory, run: RunDirectory) -> None:
+    """Refuses another game's images if they go outside the range that the agent scales by."""
+    theirs = image_range(envs.observation_space)
+    dtype = run.description()["spaces"]["observation_dtype"]
+    ours = bindings.value("create_agent", "pixel_range") or images.range_of(dtype)
+    if theirs and ours and not ours[0] <= theirs[0] <= theirs[1] <= ours[1]:
+        raise SettingError(f"{envs.name} has images in {theirs}, and the agent expects {ours}.")
 
 
 def load_agent(

@@ -1,4 +1,4 @@
-"""What the user sees while a command runs."""
+"""Prints a command's messages, warnings and progress."""
 
 import contextlib
 import contextvars
@@ -125,7 +125,7 @@ Status = Callable[[], tuple[float, str]]
 
 @contextlib.contextmanager
 def one_display() -> Iterator[rich.progress.Progress]:
-    """A block in which every `progress` is a line of one display, in threads of its context too."""
+    """A block in which all progress bars share one display, those of a pack's threads included."""
     if bar := _shared_bar.get():
         yield bar
         return

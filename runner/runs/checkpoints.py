@@ -18,12 +18,12 @@ _STATE_FILE = "state.{}.safetensors"
 
 
 class Checkpoints:
-    """A run's last two saves: one is left if the other is damaged."""
+    """Writes and loads a run's saves. It keeps the last two, in case one is damaged."""
 
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
-        self._number = -1  # Of the last good save,
-        self._segments: set[str] = set()  # and what it needs.
+        self._number = -1  # The number of the last good save.
+        self._segments: set[str] = set()  # The segments that it needs.
         self._journal = Journal(directory.checkpoints)
         self._has_tidied = False  # The folder grows with the run, so it is listed only once.
 

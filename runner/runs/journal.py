@@ -50,7 +50,7 @@ class Journal:
             file.write(self._text)
 
     def write(self, save: int, lists: Lists) -> Tree:
-        """Brings that save's copy up to date. Returns the mark that the save must hold."""
+        """Appends the lists' changes to that save's copy. Returns its length and checksum."""
         changes = {
             name: _change(self.lists.get(name, []), items)
             for name, items in lists.items()

@@ -159,6 +159,8 @@ def upgraded_description(description: Tree) -> Tree:
         if not _is_removed(name)
     }
     description = description | {"format_version": FORMAT, "imports": imports, "settings": settings}
+    if "rom_md5" in (protocol := description["protocol"]):  # Release 0.3.0 did not record these.
+        description["protocol"] = {"frame_size": 84, "full_action_space": False} | protocol
     added = {name: change.earlier for name, change in _changes_since(description)}
     return description | {"settings": added | settings}
 

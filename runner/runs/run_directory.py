@@ -1,4 +1,4 @@
-"""Where a run keeps its files, and which of them say what the run is."""
+"""The paths of a run's files, and reading and writing its run.json."""
 
 from pathlib import Path
 
@@ -103,7 +103,7 @@ class RunDirectory:
 
 
 def seed_folder(seed: int) -> str:
-    """The name of a run among others that differ from it only in their seed."""
+    """The folder name of one seed's run in a pack or a sweep."""
     return f"{_SEED_PREFIX}{seed}"
 
 

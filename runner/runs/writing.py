@@ -35,7 +35,7 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
 
 
 def _is_within(name: str | None, path: Path) -> bool:
-    """Tells our own failures from those of a user's code, which keep their traceback."""
+    """Whether the file that failed is under `path`. An error elsewhere keeps its traceback."""
     failed, ours = Path(name or "").resolve(), path.resolve()
     is_partial = failed == storage.partial_path(ours)
     return bool(name) and (is_partial or failed.is_relative_to(ours) or ours.is_relative_to(failed))
@@ -43,7 +43,7 @@ def _is_within(name: str | None, path: Path) -> bool:
 
 @contextlib.contextmanager
 def writing_to(folder: Path, lock_name: str = _LOCK_FILE) -> Iterator[folders.HeldFolder]:
-    """Keeps other processes out of `folder`, and this one out of any that takes its place."""
+    """Locks `folder`. Writes inside the block fail if another folder takes its place."""
     with explaining_write_errors(folder), folders.holding(folder) as hold:
         try:
             locked = filelock.FileLock(folder / lock_name).acquire(_WAIT_SECONDS)

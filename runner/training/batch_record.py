@@ -38,7 +38,10 @@ def replay_of(run: RunDirectory, description: Tree) -> Path | None:
 
 
 class BatchRecord:
-    """An iteration is the training up to an evaluation. `plan` has the `Runner` settings."""
+    """Records batch training as a run, in which each evaluation ends an iteration.
+
+    `plan` has the values of the `Runner.*` settings that the call implies.
+    """
 
     def __init__(
         self, folder: Path, agent: Any, envs: tuple[Any, Any], plan: Tree, *, save_weights: bool
@@ -110,7 +113,7 @@ class BatchRecord:
         metrics.append(self._run.metrics, row)
 
     def note_save(self, name: str, *, is_last: bool = False) -> None:
-        """The agent has been saved in the folder of this name, where analysis finds its replay."""
+        """Records the folder of the agent's newest save, where the analysis finds its replay."""
         self._description[_KEY]["saved"] = name
         if is_last:  # A round of many environments can pass several multiples of the interval.
             self._plan["num_iterations"] = len(self._rows)
@@ -143,7 +146,7 @@ class BatchRecord:
 
 
 def _protocol(envs: Any) -> Tree:
-    """Of a vector of environments, as far as its first tells."""
+    """The protocol of a vector of environments, read from its first."""
     first = next(iter(getattr(envs, "envs", ())), envs)
     core = getattr(first, "unwrapped", first)
     if describe := getattr(getattr(core, "protocol", None), "describe", None):

@@ -1,1 +1,1 @@
-"""What a run settles before it trains: where it starts from, and where its replay lives."""
+"""How a run starts: from a fork or other weights, with its replay placed and settings checked."""

@@ -23,14 +23,14 @@ Location = Literal["device", "host"]
 
 class Placement(NamedTuple):
     location: Location
-    device_bytes: int  # The ring's.
+    device_bytes: int  # What the replay takes on the device.
     wording: str
 
 
 def choose(
     plan: Plan, agent: BaseAgent, recorded: Location | None, room: float, *, is_jax: bool = False
 ) -> Placement:
-    """`recorded` is where a stored run had it, and `room` the bytes that a ring may take.
+    """Places the replay. `recorded` is where a stored run had it, and `room` the device's bytes.
 
     An environment that `is_jax` gains from a ring on a CPU too, as its chunks then span updates.
     """
@@ -70,14 +70,14 @@ def choose(
 
 
 def room_for_ring(spare_on_host: float) -> float:
-    """On a card, this process's share of it. Nothing is allocated, as a sweep asks too."""
+    """The bytes that a replay on the device may take. Asking allocates nothing."""
     if jax.default_backend() == "cpu":
         return max(spare_on_host, 0)
     return max((jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0) - WORKING_BYTES, 0)
 
 
 def wanted_bytes(plan: Plan, agent: BaseAgent) -> int:
-    """The ring's on an accelerator with room for it, or 0 where the run would have none."""
+    """The bytes that the replay would take on an accelerator, or 0 if it stays on the host."""
     if plan.replay_dir or plan.replay_location == "host" or not isinstance(agent, ReplayAgent):
         return 0
     return ring_bytes(agent.replay_size.replay_capacity, agent.frame_shape, agent.frame_dtype)
@@ -96,7 +96,7 @@ def with_placement(needs: Needs, placement: Placement, agent: BaseAgent) -> Need
 
 
 def reserve(num_bytes: float) -> bool:
-    """False if other processes hold so much of a card. JAX keeps what it has once allocated."""
+    """Claims GPU memory, which JAX then keeps. Returns False if other processes hold too much."""
     if num_bytes and jax.default_backend() != "cpu":
         megabytes = int(num_bytes + WORKING_BYTES) // 2**20
         try:

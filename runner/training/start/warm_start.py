@@ -32,8 +32,8 @@ _SAME_FEATURES = ("dueling", "noisy", "noise_sigma", "dropout", "compute_dtype",
 
 class Source(NamedTuple):
     weights: Tree
-    game: str | None = None  # Dopamine's checkpoints say neither this,
-    settings: dict[str, str] | None = None  # nor these.
+    game: str | None = None  # None for Dopamine's checkpoints, which do not record it.
+    settings: dict[str, str] | None = None  # Likewise.
     agent_steps: int | None = None
     run: RunDirectory | None = None
 
@@ -107,7 +107,7 @@ def _read(source: Path, iteration: int | str) -> Source:
 
 
 def _means_the_same(agent: BaseAgent, settings: dict[str, str] | None) -> bool:
-    """51 logits and 51 quantiles have one shape, as do two distributions over other supports."""
+    """Whether the source's head means what ours does. 51 logits and 51 quantiles look alike."""
     theirs = AGENTS.get((settings or {}).get("create_agent.agent_name", "").strip("'"))
     if not settings or theirs is None:
         return True
@@ -124,7 +124,7 @@ def _shapes(layer: Tree | None) -> Tree | None:
 
 
 def _actions_differ(game: str, other: str | None) -> bool:
-    """Two games can have the same number of actions, with other meanings."""
+    """Whether two games give their actions other meanings, even if they have as many."""
     if other is None or same_game(game, other):
         return False
     games = [found for name in (game, other) if (found := find_game(name))]
