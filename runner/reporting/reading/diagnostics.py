@@ -36,20 +36,19 @@ def is_diagnostic(name: str) -> bool:
     return name in own or name.startswith(("coherence_q99", "dormant_ratio_"))
 
 
-def logged(rows: list[Tree], setting: int | None, default: int | None) -> Diagnostics:
+def logged(rows: list[Tree], setting: int | None) -> Diagnostics:
     """The diagnostics in the metrics `rows`, apart for each number of states.
 
-    `setting` is the run's Runner.diagnostic_states, and `default` that setting's default.
+    `setting` is the run's Runner.diagnostic_states. With None the network decides the number.
     """
     found, names = {}, list(filter(is_diagnostic, names_in(rows)))
     counts = [row.get(STATES_COLUMN, setting) for row in rows]
-    # The default may depend on the network, and the latest rows show what it came to.
-    usual = default or (next(filter(None, reversed(counts)), None) if setting is None else None)
+    usual = next(filter(None, reversed(counts)), None) if setting is None else 0
     for count in dict.fromkeys(counts):
         own = [row if its == count else {} for row, its in zip(rows, counts, strict=True)]
         if measures := columns([*own, {}], names):
-            states = "" if count in (None, usual) else f" on {count:,} states"
-            found[f"{IN_TRAINING}{states}"] = measures
+            states = f"{count:,} states" if count else "an unknown number of states"
+            found[IN_TRAINING if count == usual else f"{IN_TRAINING} on {states}"] = measures
     return found
 
 

@@ -11,7 +11,6 @@ from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.errors import DamagedFileError, UserError
 from runner.config import allowed_changes
-from runner.config.plan import Plan
 from runner.config.resolved_config import whole_number
 from runner.envs.game_names import ROM_IDS
 from runner.envs.tasks import VARIANT, of_protocol
@@ -89,9 +88,9 @@ def _run(folder: Path, description: Tree, notes: Notes) -> Run:
 
     only_task = None if has_tasks else (described.get("tasks") or [of_protocol(described).label])[0]
     analyses = diagnostics.analysed(folder, rows, only_task, notes)
-    states = bound.get("Runner.diagnostic_states", str(Plan.diagnostic_states))
+    states = bound.get("Runner.diagnostic_states", "None")
     setting = None if states == "None" else whole_number(states)
-    measured = diagnostics.logged(rows, setting, Plan.diagnostic_states) | analyses.measures
+    measured = diagnostics.logged(rows, setting) | analyses.measures
     inputs = {name: bound[name] for name in PATHS if bound.get(name, "None") != "None"}
     if steps := description.get("init_steps"):
         inputs["the steps of Runner.init_from"] = f"{steps:,}"

@@ -256,7 +256,7 @@ def test_diagnostics_on_another_number_of_states_after_a_resume_stay_apart():
 
     write("runs/a", "Pong", 0, [1, 2], {"Runner.diagnostic_states": "8"}, rows=row)
     curves = load_report(["runs"]).curves
-    for origin, value in [("in training", 2), ("in training on 8 states", 3)]:
+    for origin, value in [("in training on 1,024 states", 2), ("in training on 8 states", 3)]:
         assert curves[f"coherence {origin}"]["Pong"]["dqn"].mean.value.tolist() == [value]
 
 

@@ -276,8 +276,9 @@ def test_the_shipped_figures_are_those_of_the_source():
 
 
 @pytest.mark.slow
-def test_the_wheel_has_the_published_figures(wheel_contents):
+def test_the_wheel_has_the_published_figures_and_the_pages_template(wheel_contents):
     assert (wheel_contents / "runner/reporting/atari100k.csv").stat().st_size > 1000
+    assert (wheel_contents / "runner/reporting/report.html.jinja").stat().st_size > 1000
 
 
 def test_the_atari_5_estimate_is_for_sticky_runs_on_all_five_games():
