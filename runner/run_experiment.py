@@ -81,7 +81,8 @@ class Runner:
             kept = configuration.keep_stored_settings(self._directory)
             with trust.code_of_stored_runs():
                 schedule = bindings.value("create_runner", "schedule") or Plan.schedule
-                self.plan = Plan(**{"schedule": schedule} | settings)
+                settings.setdefault("schedule", schedule)
+                self.plan = Plan(**settings)
                 offline.adopt_protocol(self.plan)
                 resolved_config.forget_earlier_builds(except_for=["create_runner", "Runner"])
                 self._build()

@@ -156,7 +156,9 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_in_a_file(is_terminal, monkey
     train_cartpole("run", "Runner.num_iterations = 2")
     errors = capsys.readouterr().err
     assert re.search(
-        r"Iteration 1: train 50/100, [\d,]+ steps/s, return \d+\.\d, 0:00:\d\d left", errors
+        r"Iteration 1: train 50/100, [\d,]+ steps/s, "
+        r"return \d+\.\d over \d+ episodes?, 0:00:\d\d left",
+        errors,
     )
     assert ("\x1b[" in errors) == is_terminal
 
