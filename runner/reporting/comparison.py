@@ -79,7 +79,7 @@ def compare_all(
 ) -> dict[str, Comparison]:
     """Compares each set of groups on each kind of return.
 
-    The first comparison of a kind has that kind as its key, and later ones name what sets them
+    The first benchmark's first comparison has its kind as its key, and others name what sets them
     apart, as in "evaluation return, Atari 100k" or "training return, Atari, frame_skip=8".
     """
     found: dict[str, Comparison] = {}
@@ -89,7 +89,8 @@ def compare_all(
             if groups:
                 title = ", ".join(filter(None, [kind, each.benchmark, each.name]))
                 part = dataclasses.replace(each, groups=groups)
-                found[title if kind in found else kind] = _compare(part, kind, frames, table, notes)
+                is_first = each.benchmark == sets[0].benchmark and kind not in found
+                found[kind if is_first else title] = _compare(part, kind, frames, table, notes)
     return found
 
 

@@ -214,6 +214,13 @@ def test_atari_100k_and_sticky_runs_share_no_aggregate_and_no_panel():
     }
 
 
+def test_a_second_benchmarks_key_names_it_even_if_the_first_has_no_evaluation():
+    write_100k("runs/der", "Pong", 0, 14.6)
+    write("runs/dqn", "Pong", 0, [0])
+    keys = [TRAINING, f"{TRAINING}, Atari 100k", f"{EVALUATION}, Atari 100k"]
+    assert list(load_report(["runs"]).comparisons) == keys
+
+
 @pytest.mark.parametrize("iterations", [25, 40])
 def test_an_extended_run_keeps_its_score_of_atari_100k_and_stays_apart(iterations):
     write_100k("runs/der", "Pong", 0, 14.6, iterations=iterations, num_iterations=40)
