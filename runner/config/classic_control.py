@@ -6,16 +6,13 @@ from runner.config import bindings
 from runner.envs.gym_lib import INPUT_BOUNDS, Bounds, create_gym_environment
 
 _DOPAMINE_CARTPOLE_STEPS = 200
-_GIN_MODULE = create_gym_environment.__module__  # Gin files write @gym_lib.classic_control_cap().
 
 
-@gin.configurable(module=_GIN_MODULE)
 def classic_control_bounds() -> Bounds | None:
     """The configured environment's (lows, highs) for `MLPNetwork.input_bounds`, or None."""
     return INPUT_BOUNDS.get(_configured_name())
 
 
-@gin.configurable(module=_GIN_MODULE)
 def classic_control_cap() -> int | None:
     """For `Runner.max_steps_per_episode`: Dopamine's 200 on CartPole, and None on all else."""
     return _DOPAMINE_CARTPOLE_STEPS if _configured_name() == "CartPole" else None
@@ -29,3 +26,8 @@ def _configured_name() -> str:
     games = games or [bindings.value(create_gym_environment, "environment_name")]
     name, *others = {str(game).split("-")[0] for game in games}
     return "" if others else name
+
+
+for _function in (classic_control_bounds, classic_control_cap):
+    # Gin files name them as @gym_lib.classic_control_cap().
+    gin.register(_function, module=create_gym_environment.__module__)

@@ -80,7 +80,7 @@ class GymnaxEnv(JaxEnv):
             result = jax.tree.map(
                 lambda new, old: jax.lax.select(terminated | truncated, new, old), fresh, result
             )
-        own = {name: value for name, value in info.items() if name not in _BOOKKEEPING}
+        own = {name: value for name, value in (info or {}).items() if name not in _BOOKKEEPING}
         return Transition(
             *result, reward, terminated, truncated, self._array(final), dict(named_scalars(own))
         )

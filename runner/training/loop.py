@@ -152,12 +152,12 @@ class Loop:
         return ended
 
 
-def _record_infos(rule: StopRule, infos: dict[int, Info]) -> None:
+def _record_infos(rule: StopRule, infos: dict[Any, Info]) -> None:
     """Hands the rule the finite scalars in the last infos of some environments' episodes."""
-    scalars = {
-        int(env): {n: float(np.sum(x)) for n, x in named_scalars(info) if np.isfinite(x)}
-        for env, info in infos.items()
-        if info
-    }
-    if scalars:
+    if scalars := {int(env): _finite_scalars(info) for env, info in infos.items() if info}:
         rule.record_infos(scalars)
+
+
+def _finite_scalars(info: Info) -> dict[str, float]:
+    values = {name: np.asarray(value, float).item() for name, value in named_scalars(info)}
+    return {name: value for name, value in values.items() if np.isfinite(value)}

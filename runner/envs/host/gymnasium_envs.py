@@ -104,7 +104,7 @@ def _random_play(envs: GymnasiumEnvs, with_rewards: bool) -> np.ndarray:
         seen += envs.reset(seeds=[None if episode else 0])
         for action in rng.integers(envs.action_space.n, size=_PROBE_STEPS):
             observations, rewards, dones, infos = envs.step([action])
-            seen += [*observations, np.float32(rewards if with_rewards else [])]
+            seen += [*observations, np.array(rewards if with_rewards else [], np.float32)]
             if np.any(episode_ends(dones, infos)):
                 break
     return np.concatenate(seen, axis=None)

@@ -145,7 +145,6 @@ def test_long_games_are_the_originals_frame_for_frame(game, steps, least_score, 
             deaths += 1
             back = 1 + int(4 / player.random() ** 0.7)
             line = [] if game == "Freeway" else line[:-back]
-    print(game, f"{best=} {hardest=} {deaths=} {longest=}")
     assert best >= least_score and hardest >= least_difficulty and deaths >= 2
 
 

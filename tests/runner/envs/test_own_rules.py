@@ -1,6 +1,8 @@
 """Each environment is played, scored and checked by its own rules."""
 
+import csv
 import json
+from pathlib import Path
 
 import gin
 import gymnasium
@@ -11,7 +13,7 @@ from gymnasium import spaces, wrappers
 from replay.disk import storage
 from replay.errors import SettingError
 from replay.fixed_replay_buffer import FixedReplayBuffer
-from runner import evaluate, train
+from runner import collect, evaluate, report, train
 from runner.config.plan import Plan
 from runner.envs import tasks
 from runner.envs.atari_lib import create_atari_environment
@@ -236,7 +238,7 @@ def test_a_normalised_run_resumes_exactly_and_reports_raw_returns_and_infos(caps
     saved = storage.load_tree(RunDirectory("run").weights(1))[STATISTICS]["NormalizeObservation.0"]
     np.testing.assert_allclose(saved["mean"], 100, atol=0.5)
 
-    assert evaluate.main(["--checkpoint_dir=run", "--json", "--record=steps.npz"]) == 0
+    assert evaluate.main(["--checkpoint_dir=run", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["mean"] == pytest.approx(10 * result["info"]["time"])
 
@@ -316,3 +318,28 @@ def test_the_protocol_has_each_tasks_cap_and_a_score_must_name_a_task():
             Curriculum(Plan(**settings, successful_score={"Pong": 1}))
     assert protocol["max_steps_per_episode"] == 500
     assert protocol["max_steps_by_task"] == {"CartPole-v1": 500, "CartPole-v0": 200}
+
+
+@pytest.mark.slow
+def test_statistics_reach_a_dataset_and_a_warm_start_and_infos_reach_the_report():
+    bindings = [f"import {__name__}", "Runner.create_environment_fn = @normalised_dice"]
+    run = RunDirectory(train_cartpole("run", *bindings, "Runner.num_iterations = 1"))
+    saved = storage.load_tree(run.weights(0))[STATISTICS]
+
+    # Statistics that began afresh would show each environment's first observation as 0.
+    assert collect.main(["--checkpoint_dir=run", "--steps=64", "--num_envs=64", "--out=data"]) == 0
+    options = {"observation_dtype": np.float32, "num_buffers": 99}
+    dataset = FixedReplayBuffer("data/replay", None, (4,), 1, 999, 1, **options)
+    first = np.array([episode.observations[0] for episode in dataset.episodes()])
+    assert abs(first.mean()) < 0.3 and 0.7 < first.std() < 1.3
+
+    warm = [*cartpole_flags("warm", *bindings, "Runner.num_iterations = 0"), "--init_from=run"]
+    assert train.main(warm) == 0
+    np.testing.assert_equal(
+        storage.load_tree(RunDirectory("warm").weights("init"))[STATISTICS], saved
+    )
+
+    assert report.main(["run", "--out=report"]) == 0
+    with Path("report/runs.csv").open(encoding="utf-8-sig") as file:
+        *_, line = csv.DictReader(file)
+    assert float(line["eval_info/time"]) == pytest.approx(metrics("run")[0]["eval_info/time"])
