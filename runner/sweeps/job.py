@@ -90,6 +90,8 @@ class Job:
                 if run.is_done(metrics.read(RunDirectory(folder).metrics)):
                     continue
             cause = reported.get(seed_of(folder)) or reported.get(None) or _describe_exit(status)
+            # The file is shared with the sweep's results, so its paths start at the sweep.
+            cause = cause.replace(f"{self.root.resolve()}{os.sep}", "")
             storage.write_text(folder / ERROR_FILE, cause + "\n")
 
     def ask_to_stop(self) -> None:

@@ -171,7 +171,7 @@ def test_a_jobs_errors_come_from_its_seeds_and_not_from_its_log(monkeypatch):
 
     def train_or_fail(runner, _):
         if Path(runner.base_dir).name == "seed_0":
-            raise UserError("Seed 0's own error.")
+            raise UserError(f"{Path(runner.base_dir).resolve()} has its own error.")
         Path(runner.base_dir, "metrics.jsonl").write_text(json.dumps(ROW) + "\n")
 
     monkeypatch.setattr(Runner, "train", train_or_fail)
@@ -181,7 +181,7 @@ def test_a_jobs_errors_come_from_its_seeds_and_not_from_its_log(monkeypatch):
     monkeypatch.setattr(psutil, "Popen", run_in_this_process)
     assert Job(Path("sweep"), *runs).train()
     assert [path.read_text() for path in Path("sweep").glob("*/error.txt")] == [
-        "Seed 0's own error.\n"
+        "seed_0 has its own error.\n"
     ]
 
 
