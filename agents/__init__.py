@@ -6,10 +6,13 @@ from agents.algorithms.ppo import PPOAgent
 from agents.algorithms.pqn import PQNAgent
 from agents.algorithms.quantile import QuantileAgent
 from agents.algorithms.rainbow import RainbowAgent
-from agents.algorithms.rem import REMAgent
 from agents.auxiliary.module import AuxiliaryModule, LossContext
 from agents.auxiliary.spr import SPR
-from agents.learning.interventions import ReDo, Resets
+from agents.changes import Changes
+from agents.epsilon_greedy import EpsilonGreedyAgent
+from agents.interventions.redo import ReDo
+from agents.interventions.resets import Resets
+from agents.losses import at_actions
 from agents.networks.augmentation import shift_and_intensity
 from agents.networks.impala import BBFNetwork, ImpalaNetwork
 from agents.networks.nature import MinAtarNetwork, MotionNetwork, NatureNetwork, RainbowNetwork
@@ -29,7 +32,15 @@ from agents.protocols import (
     RolloutBatch,
     Transitions,
 )
-from agents.replay_agent import ReplayAgent
+from agents.replay_agent import OffPolicyAgent, ReplayAgent
+from agents.rollout_agent import RolloutAgent
+from agents.settings import Count, Fraction, NonNegative, Positive, PositiveCount, configurable
+from agents.spaces import Box, Discrete, Spaces
+from agents.stores.window import Step, Window
+
+# isort: split
+# It is the manual's example of an agent, and so imports the names above as a user would.
+from agents.algorithms.rem import REMAgent
 
 __all__ = [
     "SPR",
@@ -38,10 +49,16 @@ __all__ = [
     "AuxiliaryModule",
     "BBFNetwork",
     "BoundNetwork",
+    "Box",
+    "Changes",
+    "Count",
     "DQNAgent",
     "Diagnostic",
+    "Discrete",
+    "EpsilonGreedyAgent",
     "EpsilonSchedule",
     "FourierNetwork",
+    "Fraction",
     "ImpalaNetwork",
     "ImplicitQuantileAgent",
     "Intervention",
@@ -55,9 +72,13 @@ __all__ = [
     "MunchausenIQNAgent",
     "NatureNetwork",
     "NetworkOutput",
+    "NonNegative",
     "Occasion",
+    "OffPolicyAgent",
     "PPOAgent",
     "PQNAgent",
+    "Positive",
+    "PositiveCount",
     "QuantileAgent",
     "REMAgent",
     "RainbowAgent",
@@ -65,7 +86,13 @@ __all__ = [
     "ReDo",
     "ReplayAgent",
     "Resets",
+    "RolloutAgent",
     "RolloutBatch",
+    "Spaces",
+    "Step",
     "Transitions",
+    "Window",
+    "at_actions",
+    "configurable",
     "shift_and_intensity",
 ]

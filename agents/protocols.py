@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+import optax
 from flax import linen as nn
 
 from replay.disk.storage import Tree
@@ -43,7 +44,7 @@ class Transitions(NamedTuple):
     states: Any  # [B, *frame_shape, stack_size]
     actions: Any  # [B]
     returns: Any  # [B]: the discounted sum of the n rewards.
-    discounts: Any  # [B]: gamma ** n, or 0 where the episode ended.
+    discounts: Any  # [B]: gamma ** n, or 0 after a terminal step. A truncation shortens n.
     next_states: Any  # As states, n steps later.
 
     def targets(self, next_values: jax.Array) -> jax.Array:
@@ -56,7 +57,7 @@ class RolloutBatch(NamedTuple):
     actions: Any  # [B]
     returns: Any  # [B]: lambda-returns.
     advantages: Any  # [B]: the returns less the states' values.
-    outputs: Any  # [B, *output_shape]: the network's, when it acted.
+    outputs: Any  # [B, *output_shape]: the network's outputs when it acted.
 
 
 class LossOutput(NamedTuple):
@@ -108,9 +109,10 @@ class Occasion(NamedTuple):
     memory: Tree  # Its own, and saved with the run. The numbers in it are logged.
     rng: np.random.Generator
     network: nn.Module
-    forward: Callable[[Any, np.ndarray], NetworkOutput]  # Of weights and states, without noise.
-    sample: Callable[[int], Transitions]  # So many, uniformly from replay.
-    fresh_params: Callable[[], Tree]  # A new initialisation.
+    forward: Callable[[Any, np.ndarray], NetworkOutput]  # Takes weights and states. No noise.
+    sample: Callable[[int], Transitions]  # Draws n transitions uniformly from the replay.
+    fresh_params: Callable[[], Tree]  # Draws a new initialisation of the weights.
+    optimizer: optax.GradientTransformation
 
 
 class Intervention(Protocol):

@@ -1,76 +1,71 @@
 """The agents that learn from replay, against a target network."""
 
 import dataclasses
-import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
-from agents.base_agent import BaseAgent
-from agents.config.settings import Count, Decay, NonNegative, PositiveCount, Share
-from agents.learning.algorithm import Target
-from agents.learning.core import Core
-from agents.learning.device_driver import DeviceDriver
-from agents.learning.driver import Driver, Parts
-from agents.learning.host_driver import HostDriver
-from agents.learning.losses import at_actions
-from agents.learning.schedule import Schedule
-from agents.protocols import BoundNetwork, Transitions
-from agents.sources import replay_source
-from agents.sources.device_ring import DeviceRing
-from agents.sources.host_replay import HostReplay
-from agents.sources.window import Annealing, Reading
+from agents.agent import AuxiliaryLosses, BaseAgent
+from agents.changes import Changes
+from agents.core.schedule import Schedule
+from agents.core.update import Target, steps_ahead
+from agents.epsilon_greedy import EpsilonGreedyAgent
+from agents.losses import at_actions
+from agents.protocols import BoundNetwork, LossOutput, Transitions
+from agents.settings import Count, Decay, NonNegative, PositiveCount, Share
+from agents.stores import bindings
+from agents.stores.ring import Ring
+from agents.stores.staged import Staged
+from agents.stores.window import Window
 from replay.circular_replay_buffer import ReplayBuffer, require_capacity
 from replay.errors import SettingError
 from replay.fixed_replay_buffer import FixedReplayBuffer
 from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
 
+Horizon = Annotated[PositiveCount, Changes.ON_FORK]
+ReplayScheme = Annotated[Literal["uniform", "prioritized"], Changes.NEVER]
+
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class ReplayAgent(BaseAgent):
-    """Its loss is given `Transitions`."""
+class OffPolicyAgent(BaseAgent):
+    """Settings of the agents that learn from replay. By default a batch is `Transitions`."""
 
-    update_horizon: PositiveCount = 1  # The n of n-step returns.
+    update_horizon: Horizon = 1  # The n of n-step returns.
+    # Shorten returns at a truncation, or else leave those steps out. By default, except on Atari.
+    short_returns: Annotated[bool | None, Changes.ON_FORK] = None
     min_replay_history: Count = 20_000  # Steps before the first update.
     update_period: PositiveCount = 4  # Steps between updates.
     updates_per_period: PositiveCount = 1  # Updates each time.
     target_update_period: PositiveCount = 8_000  # Steps between copies to the target network.
     # In place of copies, the target moves this share of the way to the weights after each update.
-    target_tau: Share | None = None
-    act_with_target: bool = False  # The target network chooses the actions, in evaluation too.
+    target_tau: Annotated[Share | None, Changes.ON_FORK] = None
+    # The target network chooses the actions, in evaluation too.
+    act_with_target: Annotated[bool, Changes.ON_FORK] = False
     # Over so many updates from the start or a reset, n and gamma move to their values from these.
     anneal_updates: PositiveCount | None = None
-    initial_update_horizon: PositiveCount | None = None
+    initial_update_horizon: Annotated[PositiveCount | None, Changes.ON_FORK] = None
     initial_gamma: Decay | None = None
-    replay_scheme: Literal["uniform", "prioritized"] = "uniform"  # How batches are drawn.
+    replay_scheme: ReplayScheme = "uniform"  # How batches are drawn.
     updates_per_dispatch: PositiveCount = 1  # Updates wait until so many can be drawn at once.
     overlap: bool = False  # Learn while the emulators step, and act on weights one step old.
-    double_dqn: bool = False  # The online network picks the next action.
-    cql_alpha: NonNegative = 0.0  # The weight of CQL's penalty.
 
-    has_target = True
-    fixed_settings = (
-        *BaseAgent.fixed_settings,
-        *("update_horizon", "initial_update_horizon", "replay_scheme"),
-        *("target_tau", "act_with_target"),
-    )
-    debug_settings = (
+    debug_settings: ClassVar[Sequence[tuple[str, int]]] = (
         ("min_replay_history", 150),
         ("target_update_period", 100),
-        ("epsilon_decay_period", 100),
     )
 
     def __post_init__(self) -> None:
         is_prioritized = self.replay_scheme == "prioritized"
-        self._priority_rule = replay_source.priority_rule() if is_prioritized else None
+        self._priority_rule = bindings.priority_rule() if is_prioritized else None
+        self._has_finished_returns = False  # Whether its dataset holds Dopamine 4.1's transitions.
         super().__post_init__()
         # Values are all that marks a debug run once it is stored, and its user may change one.
         as_debug = [name for name, value in self.debug_settings if getattr(self, name) == value]
         is_debug = "target_update_period" in as_debug and len(as_debug) > 1
-        is_asked = self.target_update_period != ReplayAgent.target_update_period and not is_debug
+        is_asked = self.target_update_period != OffPolicyAgent.target_update_period and not is_debug
         if self.target_tau and is_asked:
             warnings.warn(
                 f"{type(self).__name__}.target_update_period has no effect, as target_tau is "
@@ -78,24 +73,108 @@ class ReplayAgent(BaseAgent):
                 stacklevel=2,
             )
 
+    @property
+    def longest_horizon(self) -> int:
+        """A replay draws only those steps whose returns are known this far."""
+        return max(self.update_horizon, self.initial_update_horizon or 0)
+
+    @property
+    def window_length(self) -> int:
+        """The steps in each window that `batch` is given."""
+        return max(self.longest_horizon, steps_ahead(self.auxiliary_losses))
+
+    def batch(self, window: Window, updates: jax.Array) -> Any:
+        return self.transitions(window, updates)
+
+    def transitions(self, window: Window, updates: Any = None) -> Transitions:
+        """The n-step transitions of a window, so many `updates` into any annealing."""
+        if self._has_finished_returns:  # The window holds the two states, and the whole return.
+            batch = window.transitions(1.0, self.stack_size)
+            return batch._replace(discounts=batch.discounts * self.gamma**self.update_horizon)
+        if updates is None or self.anneal_updates is None:
+            return window.transitions(self.gamma, self.longest_horizon)
+        return window.transitions(*self.annealed(updates))
+
+    def annealed(self, updates: Any) -> tuple[Any, Any]:
+        """Gamma and n after so many updates. Both n and 1 - gamma move exponentially, as in BBF."""
+        horizon = self.initial_update_horizon or self.update_horizon
+        gamma = self.gamma if self.initial_gamma is None else self.initial_gamma
+        progress = jnp.minimum(updates / float(self.anneal_updates or 1), 1)
+        return (
+            1 - (1 - gamma) ** (1 - progress) * (1 - self.gamma) ** progress,
+            jnp.round(horizon * (self.update_horizon / horizon) ** progress).astype(jnp.int32),
+        )
+
+    def learning_rewards(self, rewards: jax.Array) -> jax.Array:
+        return rewards if self._has_finished_returns else super().learning_rewards(rewards)
+
+    @property
+    def dataset(self) -> FixedReplayBuffer | None:
+        """The fixed replay that `learn_offline` draws from."""
+        return self._executor.dataset
+
+    @dataset.setter
+    def dataset(self, dataset: FixedReplayBuffer | None) -> None:
+        if dataset and not self._is_offline:
+            self._is_offline, self._has_finished_returns = True, dataset.has_finished_returns
+        self._executor.dataset = dataset
+
+    def learn_offline(self, steps: int) -> None:
+        """Makes the updates that so many agent steps would bring, from `dataset`."""
+        self.executor.learn_offline(steps)
+
+    def _settle_spaces(self) -> None:
+        super()._settle_spaces()
+        if self.short_returns is None:
+            self.short_returns = not self.is_atari
+
     def _target(self) -> Target | None:
         if self.target_tau == 1:  # It would always equal the online network, which saves a pass.
             return None
-        return Target(self.target_tau, "target" if self.act_with_target else "online")
+        return Target(self.target_tau, self.act_with_target)
 
-    @property
-    def reading(self) -> Reading:
-        reading = dataclasses.replace(super().reading, horizon=self.update_horizon)
-        horizon, gamma = self.initial_update_horizon, self.initial_gamma
-        if (horizon is None and gamma is None) != (self.anneal_updates is None):
+    def _schedule(self, *, offline: bool) -> Schedule:
+        return Schedule(
+            warmup=0 if offline else self.min_replay_history,
+            alignment=self.update_period,
+            period=self.update_period * self.updates_per_dispatch,
+            draws=self.updates_per_period,
+            updates_per_draw=self.updates_per_dispatch,
+            copy_period=None if self.target_tau else self.target_update_period,
+            overlap=self.overlap,
+            offline=offline,
+        )
+
+    def _create_store(self) -> Ring | Staged:
+        has_start = self.initial_update_horizon is not None or self.initial_gamma is not None
+        if has_start != (self.anneal_updates is not None):
             raise SettingError(
                 f"{type(self).__name__}.anneal_updates goes with initial_update_horizon, "
                 "initial_gamma or both. Neither has an effect without the other."
             )
-        if self.anneal_updates is None:
-            return reading
-        start = (horizon or self.update_horizon, self.gamma if gamma is None else gamma)
-        return dataclasses.replace(reading, annealing=Annealing(self.anneal_updates, *start))
+        (capacity, batch_size), stack_size = self.replay_size, self.stack_size or 1
+        require_capacity(capacity, stack_size, self.longest_horizon, self.num_envs)
+        shape = (self.updates_per_dispatch, batch_size)
+        if self._is_offline or self.replay_location == "host":
+            return Staged(stack_size if self._has_finished_returns else self.window_length, shape)
+        validity = (stack_size, self.longest_horizon, bool(self.short_returns))
+        return Ring(*validity, self.window_length, shape, self._priority_rule)
+
+    def _create_replay(self, **layout: Any) -> ReplayBuffer:
+        layout |= {"update_horizon": self.longest_horizon, "short_returns": self.short_returns}
+        if self._priority_rule:
+            return PrioritizedReplayBuffer(**layout, priority_rule=self._priority_rule)
+        return ReplayBuffer(**layout)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class ReplayAgent(EpsilonGreedyAgent, OffPolicyAgent):
+    """Settings of DQN and its relatives, which learn action values from replay."""
+
+    double_dqn: bool = False  # The online network picks the next action.
+    cql_alpha: NonNegative = 0.0  # The weight of CQL's penalty.
+
+    debug_settings = (*OffPolicyAgent.debug_settings, ("epsilon_decay_period", 100))
 
     def next_outputs(
         self, online: BoundNetwork, target: BoundNetwork, next_states: jax.Array
@@ -114,69 +193,6 @@ class ReplayAgent(BaseAgent):
         gaps = jax.nn.logsumexp(values, axis=-1) - at_actions(values, batch.actions)
         return {"cql_penalty": self.cql_alpha * gaps.mean()}
 
-    def _auxiliary_terms(self) -> Sequence[Callable[..., Mapping[str, jax.Array]]]:
-        return [*self.auxiliary_losses, *([self.conservative_penalty] if self.cql_alpha else [])]
-
-    def _example_batch(self, states: Any, actions: np.ndarray, numbers: np.ndarray) -> Transitions:
-        return Transitions(states, actions, numbers, numbers, states)
-
-    def learn_offline(self, steps: int) -> None:
-        """Makes the updates that so many agent steps would bring, from `dataset`."""
-        driver = self._driver_for(self.num_envs, offline=True)
-        assert isinstance(driver, HostDriver)
-        driver.steps += steps
-        driver.learn()
-
-    @property
-    def first_update_step(self) -> int:
-        return self.update_schedule(offline=self._is_offline).next_update(0)
-
-    def update_schedule(self, *, offline: bool = False) -> Schedule:
-        warmup = 0 if offline else self._replay_start + self.min_replay_history
-        return Schedule(
-            warmup,
-            origin=warmup - warmup % self.update_period,
-            period=self.update_period * self.updates_per_dispatch,
-            draws=self.updates_per_period,
-            batches_per_draw=self.updates_per_dispatch,
-            copy_period=None if self.target_tau else self.target_update_period,
-        )
-
-    @property
-    def plays_chunks(self) -> bool:
-        """With `overlap` the host steps the emulators: inside a program, they would wait."""
-        return super().plays_chunks and (self.eval_mode or not self.overlap)
-
-    @property
-    def _kept_shape(self) -> tuple[int, ...]:
-        return (0,)
-
-    def _create_driver(self, parts: Parts) -> Driver[Any]:
-        def core(source: Any) -> Core[Any]:
-            algorithm, policy = self.learner.algorithm, parts.actor.policy
-            schedule = self.update_schedule(offline=self._is_offline)
-            return Core(algorithm, policy, source, schedule, self.clip_rewards)
-
-        shape = (self.updates_per_dispatch, self.replay_size.batch_size)
-        progress = (self._steps, self._saved_training)
-        if self.replay_location == "device" and not self._is_offline:
-            ring = DeviceRing(self._stack_size, self.reading, shape, self._priority_rule)
-            return DeviceDriver(core(ring), parts, *progress)
-        source = HostReplay(self._host_buffer, self.reading, shape)
-        return HostDriver(core(source), parts, *progress)
-
-    def _host_buffer(self) -> ReplayBuffer | FixedReplayBuffer:
-        if not self._is_offline:
-            return self.replay
-        assert self.dataset
-        return self.dataset
-
-    def _new_replay(self, num_streams: int) -> ReplayBuffer:
-        create: Callable[..., ReplayBuffer] = ReplayBuffer
-        if self._priority_rule:
-            create = functools.partial(PrioritizedReplayBuffer, priority_rule=self._priority_rule)
-        return self._build_replay(create, num_streams)
-
-    def _require_capacity(self, num_streams: int) -> None:
-        capacity = self.replay_size.replay_capacity
-        require_capacity(capacity, self._stack_size, self.reading.longest_horizon, num_streams)
+    def losses(self) -> tuple[Callable[..., LossOutput], AuxiliaryLosses]:
+        loss, auxiliaries = super().losses()
+        return loss, [*auxiliaries, *([self.conservative_penalty] if self.cql_alpha else [])]

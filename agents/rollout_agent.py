@@ -1,79 +1,90 @@
 """The agents that learn from their latest steps alone, with no target network."""
 
 import dataclasses
-from typing import Any
+from typing import Annotated, Any
 
-import numpy as np
+import jax
 
-from agents.base_agent import BaseAgent
-from agents.config.settings import Fraction, PositiveCount
-from agents.learning.core import Core
-from agents.learning.device_driver import DeviceDriver
-from agents.learning.driver import Parts
-from agents.learning.schedule import Schedule
+from agents.agent import BaseAgent
+from agents.changes import Changes
+from agents.core.schedule import Schedule
+from agents.core.update import steps_ahead
 from agents.protocols import RolloutBatch
-from agents.sources.rollout import Rollout
+from agents.settings import Fraction, PositiveCount
+from agents.stores.rollout import Rollout
+from agents.stores.window import Window
 from replay.circular_replay_buffer import ReplayBuffer
 from replay.errors import SettingError
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class RolloutAgent(BaseAgent):
-    """Its loss is given a `RolloutBatch` of `ReplayBuffer.batch_size` steps.
+    """Settings of the agents that learn from rollouts. By default a batch is a `RolloutBatch`.
 
-    The rollout is on the device. The host's replay keeps its frames for saves, and for analysis.
+    A minibatch has `ReplayBuffer.batch_size` steps. The rollout is on the device, and the host's
+    replay keeps its frames for saves and for analysis.
     """
 
-    rollout_length: PositiveCount = 128  # Steps of each environment.
-    num_epochs: PositiveCount = 4
-    trace_lambda: Fraction = 0.95
+    rollout_length: Annotated[PositiveCount, Changes.NEVER] = 128  # Steps of each environment.
+    num_epochs: PositiveCount = 4  # Passes over each rollout.
+    trace_lambda: Fraction = 0.95  # The lambda of its returns.
 
-    has_target = False
-    fixed_settings = (*BaseAgent.fixed_settings, "rollout_length")
+    needs_values = True
     debug_settings = (("rollout_length", 16),)
 
     @property
-    def first_update_step(self) -> int:
-        return self._replay_start + self.rollout_length * self.num_envs
+    def sequence_length(self) -> int:
+        """A minibatch is made of sequences of so many steps, which do not overlap."""
+        return 1
 
-    def update_schedule(self, *, offline: bool = False) -> Schedule:
-        period, start = self.rollout_length * self.num_envs, self._steps
-        start -= len(self._saved_training.get("source", {}).get("ends", ())) * self.num_envs
-        minibatches = period // min(self.replay_size.batch_size, period)
-        return Schedule(start, start, period, self.num_epochs * minibatches, 1, copy_period=None)
+    def batch(self, window: Window, updates: jax.Array) -> Any:
+        columns = (window.steps.action, window.returns, window.advantages, window.steps.extras)
+        return RolloutBatch(window.states(0), *jax.tree.map(lambda column: column[:, 0], columns))
 
-    @property
-    def _kept_shape(self) -> tuple[int, ...]:
-        return self.output_shape
+    def _sequences(self) -> tuple[int, int]:
+        """The number of sequences in a rollout, and in a minibatch."""
+        if self.rollout_length % self.sequence_length:
+            raise SettingError(
+                f"{type(self).__name__}.rollout_length is {self.rollout_length}, and must be a "
+                f"multiple of the length of its sequences, {self.sequence_length}."
+            )
+        total = self.rollout_length // self.sequence_length * self.num_envs
+        return total, min(max(self.replay_size.batch_size // self.sequence_length, 1), total)
 
-    def _create_driver(self, parts: Parts) -> DeviceDriver:
-        schedule = self.update_schedule()
-        source = Rollout(
+    def _schedule(self, *, offline: bool) -> Schedule:
+        total, per_minibatch = self._sequences()
+        return Schedule(
+            warmup=0,
+            alignment=1,
+            period=self.rollout_length * self.num_envs,
+            draws=self.num_epochs * (total // per_minibatch),
+            updates_per_draw=1,
+            copy_period=None,
+        )
+
+    def _create_store(self) -> Rollout:
+        self._require_capacity(self.num_envs)
+        return Rollout(
             self.rollout_length,
             self.num_epochs,
-            min(self.replay_size.batch_size, schedule.period),
-            self.gamma,
-            self.trace_lambda,
-            self.output_shape,
-            lambda params, states: self.forward(params, states).outputs,
-            self.state_values,
-            self.reading.window_steps,
+            batch_size=self._sequences()[1],
+            window_length=max(self.sequence_length, steps_ahead(self.auxiliary_losses)),
+            stride=self.sequence_length,
+            gamma=self.gamma,
+            trace_lambda=self.trace_lambda,
+            state_values=self.state_values,
+            learning_rewards=self.learning_rewards,
         )
-        core = Core(self.learner.algorithm, parts.actor.policy, source, schedule, self.clip_rewards)
-        return DeviceDriver(core, parts, self._steps, self._saved_training)
 
-    def _example_batch(self, states: Any, actions: np.ndarray, numbers: np.ndarray) -> RolloutBatch:
-        outputs = np.zeros((len(actions), *self.output_shape), np.float32)
-        return RolloutBatch(states, actions, numbers, numbers, outputs)
+    def _create_replay(self, **layout: Any) -> ReplayBuffer:
+        self._require_capacity(layout["num_streams"])
+        return ReplayBuffer(**layout)
 
     def _require_capacity(self, num_streams: int) -> None:
         # At worst every step is a truncated episode: its padding, itself and its last frame.
-        needed = (self._stack_size + 1) * (self.rollout_length + 1) * num_streams
+        needed = ((self.stack_size or 1) + 1) * (self.rollout_length + 1) * num_streams
         if self.replay_size.replay_capacity < needed:
             raise SettingError(
                 f"ReplayBuffer.replay_capacity is {self.replay_size.replay_capacity:,}, and "
                 f"rollouts of {self.rollout_length} in {num_streams} stream(s) need {needed:,}."
             )
-
-    def _new_replay(self, num_streams: int) -> ReplayBuffer:
-        return self._build_replay(ReplayBuffer, num_streams)

@@ -9,7 +9,6 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from agents.backend import xla
 from benchmarks.common import in_new_process, seconds, spread
 from replay.disk import storage
 from runner import coherence
@@ -52,7 +51,7 @@ def time_per_checkpoint(run: Path) -> None:
     analysis_seconds(run, 2)
     states = dict(np.load(run / "coherence/batch_size_8192/states.npz"))
     agent = load_agent(run)
-    params = agent.learner.state.params
+    params = agent.learner.params
 
     def bare(jit, *names):
         forward = jit(lambda params, batch: agent.forward(params, batch).features)
@@ -69,8 +68,8 @@ def time_per_checkpoint(run: Path) -> None:
 
     baselines = {
         "plain jit, the states": bare(jax.jit, "state"),
-        "our XLA option, the states": bare(xla.jit, "state"),
-        "our XLA option, the states and next states": bare(xla.jit, "state", "next_state"),
+        "our XLA option, the states": bare(agent.jit, "state"),
+        "our XLA option, the states and next states": bare(agent.jit, "state", "next_state"),
     }
     ours, theirs = [], {label: [] for label in baselines}
     for _ in range(3):

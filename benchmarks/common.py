@@ -61,7 +61,7 @@ class Training:
         self._phase.rule, started = ExactTrainingSteps(steps), time.perf_counter()
         for _ in self._phase.play(steps, np.random.SeedSequence(self.agent.seed)):
             pass
-        self.agent.learner.wait()
+        self.agent.learner.key.block_until_ready()
         return self._phase.rule.steps / (time.perf_counter() - started)
 
     def compile(self) -> None:

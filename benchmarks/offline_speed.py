@@ -8,8 +8,7 @@ import jax
 import numpy as np
 
 from agents import DQNAgent
-from agents.backend import xla
-from agents.learning.whole_loss import Sample
+from agents.core.update import Sample
 from benchmarks.common import Row, in_new_process, seconds, show, spread
 from benchmarks.shard_loading import write_shards
 from replay.fixed_replay_buffer import FixedReplayBuffer
@@ -31,17 +30,18 @@ def rows() -> Iterator[Row]:
         agent = DQNAgent(num_actions=9, loss_type="huber")
         agent.dataset = FixedReplayBuffer(folder, None, (84, 84), 4, 10**6, 32, num_buffers=5)
     sample = jax.device_put(Sample(agent.sample(32, np.random.default_rng(0)), np.ones(32)))
-    update = xla.jit(agent.learner.algorithm.gradient_step, donate_argnums=0)
+    update = agent.jit(agent.executor.core.update.gradient_step, donate_argnums=0)
 
     def offline() -> None:
         for _ in range(UPDATES):
             agent.learn_offline(agent.update_period)
-        agent.learner.wait()
+        agent.learner.key.block_until_ready()
 
     def bare() -> None:
+        learner = jax.tree.map(jax.numpy.copy, agent.learner)
         for _ in range(UPDATES):
-            agent.learner.state, _ = update(agent.learner.state, sample)
-        agent.learner.wait()
+            learner, _ = update(learner, sample)
+        learner.key.block_until_ready()
 
     offline(), bare()  # Compiles.
     own, limit = np.transpose(

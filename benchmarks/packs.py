@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import jax.numpy as jnp
 
-from agents.backend import sharing, xla
+from agents.backend import sharing
 from benchmarks.common import (
     BareEmulators,
     Row,
@@ -64,10 +64,10 @@ def vmap_beside_a_loop(preset: str) -> str:
     """The time of one update of every seed under `vmap`, over that of one update after another."""
     agent = Training(f"{preset}.gin").agent
     step, arguments = (
-        agent.learner.algorithm.gradient_step,
-        (agent.learner.state, agent._example_sample()),
+        agent.executor.core.update.gradient_step,
+        (agent.learner, agent.executor.core.example_sample(agent.executor.programs.example_step)),
     )
-    single, batched = xla.jit(step), xla.jit(jax.vmap(step))
+    single, batched = agent.jit(step), agent.jit(jax.vmap(step))
     one, stacked = (
         jax.tree.map(change, arguments)
         for change in (jnp.asarray, lambda x: jnp.stack([x] * SEEDS))

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from agents import saves
 from benchmarks.common import Row, Training, random_play, seconds, show, spread
 from replay.disk.archive import ReplayArchive
 from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
@@ -65,7 +66,7 @@ def rows() -> Iterator[Row]:
         archive, checkpoints = ReplayArchive(run.replay), Checkpoints(run)
 
         def save() -> None:
-            checkpoints.commit({"agent": agent.state(archive)}, archive)
+            checkpoints.commit({"agent": saves.state(agent, archive)}, archive)
 
         save()
         times = []
@@ -80,7 +81,9 @@ def rows() -> Iterator[Row]:
         split = agent.stopwatch.take()
         shares = (f"{part} {spent / sum(split.values()):.1%}" for part, spent in split.items())
         yield "Rainbow's training time with 1M stored", ", ".join(shares)
-        resume = seconds(checkpoints.load_newest, lambda s: agent.load_state(s["agent"], archive))
+        resume = seconds(
+            checkpoints.load_newest, lambda s: saves.load_state(agent, s["agent"], archive)
+        )
         yield "Reading a save of 1M steps", f"{resume:.1f} s"
 
 

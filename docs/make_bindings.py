@@ -10,7 +10,7 @@ from typing import Any
 import gin
 
 from agents.changes import without_mark
-from agents.config.settings import accepted
+from agents.settings import accepted
 from runner.config import registry, resolved_config
 from runner.run_experiment import load_gin_configs
 

@@ -12,7 +12,7 @@ from replay.core import transitions
 from replay.core.rings import Rings
 from replay.core.row_index import Change, RowIndex
 from replay.core.row_store import RowStore
-from replay.core.transitions import ReplayElement
+from replay.core.transitions import ReplayElement, Rows
 from replay.disk.storage import PathLike, Tree
 from replay.dopamine import interchange, whole_buffer
 from replay.dopamine.interchange import CHECKPOINT_DURATION, Shard
@@ -28,6 +28,7 @@ class ReplayBuffer:
         num_streams: how many environments write here. Each gets an equal share of the capacity.
         compress: keep observations compressed.
         seed: seeds the sampling.
+        short_returns: the last n - 1 steps before a truncation are drawn too, with shorter returns.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class ReplayBuffer:
         num_streams: int = 1,
         compress: bool = False,
         seed: int | np.random.SeedSequence | None = None,
+        short_returns: bool = False,
     ) -> None:
         if not isinstance(observation_shape, tuple):
             raise AssertionError(f"observation_shape must be a tuple, not {observation_shape!r}.")
@@ -62,6 +64,7 @@ class ReplayBuffer:
         self._update_horizon = update_horizon
         self._gamma = gamma
         self._strict_cursor = strict_cursor
+        self._short_returns = short_returns
         self._rng = np.random.default_rng(seed)
         self._window = transitions.window_offsets(stack_size, update_horizon)
         elements = [
@@ -172,7 +175,12 @@ class ReplayBuffer:
         return self._index.num_valid
 
     def _reset_index(self) -> None:
-        self._index = RowIndex(self._row_store, self._update_horizon, self._strict_cursor)
+        self._index = RowIndex(
+            self._row_store,
+            self._update_horizon,
+            strict_cursor=self._strict_cursor,
+            short_returns=self._short_returns,
+        )
 
     def _index_new_rows(self) -> None:
         self._row_store.require_fit()
@@ -209,7 +217,8 @@ class ReplayBuffer:
 
         Returns a named tuple: state and next_state [B, *observation_shape, K]; action, reward
         (the n-step return), next_action, next_reward, terminal and indices [B]; each extra and
-        its next_ counterpart. Where terminal is 1, the next_ values mean nothing.
+        its next_ counterpart. Where terminal is 1, the next_ values mean nothing. With
+        `short_returns` it ends with discount [B], which is 0 at a terminal.
         """
         self._row_store.require_fit()
         batch_size = self._batch_size if batch_size is None else batch_size
@@ -220,7 +229,8 @@ class ReplayBuffer:
         else:
             slots = self.draw(batch_size)
         windows = self._rings.neighbours(slots, self._window)
-        return transitions.gather(self._store, windows, self._stack_size, self._gamma)
+        kinds = self._row_store.kinds[windows] if self._short_returns else None
+        return transitions.gather(self._store, windows, self._stack_size, self._gamma, kinds)
 
     def draw(self, count: int | None = None) -> np.ndarray:
         """The indices of a batch of valid transitions."""
@@ -232,15 +242,12 @@ class ReplayBuffer:
         self._require_transitions()
         return self._index.draw(count, rng)
 
-    def read_windows(self, indices: np.ndarray, length: int | None = None) -> tuple[Any, ...]:
-        """See `transitions.read_windows`. With a `length` for n, `steps_present` follows those."""
-        offsets = transitions.window_offsets(self._stack_size, length or self._update_horizon)
+    def read_windows(self, indices: np.ndarray, length: int) -> Rows:
+        """The rows of the `length` steps from each of `indices` [B], and of their first stacks."""
+        offsets = transitions.window_offsets(self._stack_size, length)
         windows = self._rings.neighbours(indices, offsets)
-        columns = transitions.read_windows(self._store, windows, self._stack_size)
-        if length is None:
-            return columns
         kinds = self._row_store.kinds[windows] * (offsets <= self._rings.ages(indices)[:, None])
-        return *columns, transitions.steps_present(kinds, self._stack_size)
+        return transitions.read_windows(self._store, windows, kinds, self._stack_size)
 
     def _require_transitions(self) -> None:
         if not self.count_transitions():
@@ -255,10 +262,6 @@ class ReplayBuffer:
     def row_counts(self) -> np.ndarray:
         """[N]: the rows ever added to each stream."""
         return self._rings.counts
-
-    def rows(self) -> dict[str, Any]:
-        """Every column [slots, ...] by name, and the rows' "kind". They are not copies."""
-        return self._store | {"kind": self._row_store.kinds}
 
     def all_priorities(self) -> tuple[np.ndarray, float]:
         """Each slot's, which is 0 where no transition starts, and that of a new transition."""

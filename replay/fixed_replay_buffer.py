@@ -37,7 +37,7 @@ class FixedReplayBuffer:
     `replay_suffix` names the shard or shards to draw from, and None means all. It starts with
     `num_buffers` of them loaded, and uses the leading `fraction` of each. Of a Dopamine shard only
     the first `replay_capacity` rows are unpacked. An `update_horizon` of None is 1, or that of
-    a Dopamine 4.1 replay's finished transitions.
+    a Dopamine 4.1 replay's finished transitions. `short_returns` is as `ReplayBuffer`'s.
 
     Each segment of a run is a shard. With `recut_segments` or a `fraction`, the named segments are
     cut anew into shards of about a million rows, which do not depend on when the run saved.
@@ -62,7 +62,7 @@ class FixedReplayBuffer:
         *,
         num_buffers: int = 1,
         fraction: float = 1.0,
-        clip_rewards: bool = False,
+        short_returns: bool = False,
         recut_segments: bool = False,
         verify_first: bool = False,
         skip_damaged: bool = True,
@@ -76,7 +76,6 @@ class FixedReplayBuffer:
         if not 0 < fraction <= 1:
             raise SettingError(f"fraction is {fraction}, and must be above 0 and at most 1.")
         self._fraction = fraction
-        self._clip_rewards = clip_rewards
         self._directory = Path(data_dir)
         self._verify_first, self._skip_damaged = verify_first, skip_damaged
         self._verifications: list[concurrent.futures.Future[None]] = []
@@ -91,9 +90,10 @@ class FixedReplayBuffer:
         self._observation_dtype = np.dtype(observation_dtype)
         self._stack_size = stack_size
         self._gamma = gamma
-        self._is_stacked = any(isinstance(s, StackedShard) for s in self._shards.values())
+        self.has_finished_returns = any(isinstance(s, StackedShard) for s in self._shards.values())
+        self._short_returns = short_returns and not self.has_finished_returns
         self._window = transitions.window_offsets(
-            stack_size, stack_size if self._is_stacked else horizon
+            stack_size, stack_size if self.has_finished_returns else horizon
         )
         self._rng = np.random.default_rng(seed)
         self._loaded: dict[int, list[Trajectory]] = {}
@@ -165,23 +165,25 @@ class FixedReplayBuffer:
                 raise ValueError("Only the indices in valid_indices start a transition.")
         else:
             rows = self.draw(batch_size)
-        return transitions.gather(self._store, self._windows(rows), self._stack_size, self._gamma)
+        windows = self._windows(rows)
+        kinds = self._kinds[windows] if self._short_returns else None
+        return transitions.gather(self._store, windows, self._stack_size, self._gamma, kinds)
 
     def draw(self, count: int | None = None) -> np.ndarray:
         if not self.count_transitions():
             raise RuntimeError(f"The rows loaded from {self._directory} make no valid transition.")
         return self.draw_uniformly(count or self.batch_size, self._rng)
 
-    def read_windows(self, indices: np.ndarray, length: int | None = None) -> tuple[Any, ...]:
+    def read_windows(self, indices: np.ndarray, length: int) -> transitions.Rows:
         """The rows around each index, as `ReplayBuffer.read_windows` gives them."""
         windows = self._windows(indices, length)
-        columns = transitions.read_windows(self._store, windows, self._stack_size)
-        if length is None:
-            return columns
-        return *columns, transitions.steps_present(self._kinds[windows], self._stack_size)
+        kinds = self._kinds[windows]
+        if self.has_finished_returns:  # Their kinds only say where each transition starts.
+            kinds = np.where(self._store["terminal"][windows], TERMINAL, kinds).astype(np.uint8)
+        return transitions.read_windows(self._store, windows, kinds, self._stack_size)
 
     def require_episodes(self) -> None:
-        if self._is_stacked:
+        if self.has_finished_returns:
             raise SettingError(f"{self._directory} holds finished transitions, and no episodes.")
 
     def draw_uniformly(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -236,10 +238,6 @@ class FixedReplayBuffer:
             size += len(trajectory) + 1
 
         columns = segments.join_columns(parts)
-        self.has_clipped = False
-        if self._clip_rewards and not self._is_stacked:  # Stacked rewards are n-step sums.
-            self.has_clipped = bool((np.abs(columns["reward"]) > 1).any())
-            columns["reward"] = np.clip(columns["reward"], -1, 1)
         self._loaded, self._beginnings, self._kinds = loaded, beginnings, columns.pop("kind")
         frames = CompressedFrames(
             columns["observation"], self._observation_shape, self._observation_dtype
@@ -247,7 +245,9 @@ class FixedReplayBuffer:
         self._store: dict[str, Any] = columns | {"observation": frames}
         chunks = np.array_split(np.arange(size), size // _CHUNK_ROWS + 1)
         valid = [
-            transitions.starts_transition(self._kinds[self._windows(c)], self._stack_size)
+            transitions.starts_transition(
+                self._kinds[self._windows(c)], self._stack_size, self._short_returns
+            )
             for c in chunks
         ]
         self.valid_indices = np.flatnonzero(np.concatenate(valid))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from agents.config.settings import Fraction, check
+from agents.settings import Fraction, check
 from replay.errors import SettingError
 from runner import cli
 from runner.analysis import jobs, plasticity, plot, saved_run

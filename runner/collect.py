@@ -15,8 +15,8 @@ from pathlib import Path
 import jax
 from absl import flags
 
-from agents.base_agent import BaseAgent
-from agents.config.settings import Fraction, check
+from agents.agent import BaseAgent
+from agents.settings import Fraction, check
 from replay.errors import MissingFileError, SettingError
 from runner import cli
 from runner.analysis import saved_run
@@ -58,12 +58,12 @@ def _collect(options: flags.FlagValues) -> None:
         agent_factory.require_same_spaces(agent, envs)
         if options.epsilon is not None:
             agent.epsilon_eval = check("--epsilon", _number(options.epsilon), Fraction)
-        weights = jax.tree.leaves(agent.learner.playing_weights())
+        weights = jax.tree.leaves(agent.playing_weights())
         origin = {
             "run": dataset.run_name(RunDirectory.around(path)) if is_ours else type(agent).__name__,
             "iteration": iteration,
             "weights": hashlib.sha256(b"".join(array.tobytes() for array in weights)).hexdigest(),
-            "epsilon": agent.epsilon_eval,
+            "epsilon": agent.exploration(0, training=False),
             "seed": options.seed,
         }
         cap = envs.episode_cap(flag_bindings.runner_setting("max_steps_per_episode"))
@@ -87,7 +87,7 @@ def _levodopa_player(path: Path, options: flags.FlagValues) -> Iterator[_Player]
     weights = saved_agent.read_weights(run, options.iteration)
     with saved_agent.configured_as(run, *cli.gin_inputs(options), trust_code=options.trust_code):
         agent = saved_agent.build_agent(run, options.seed)
-        agent.learner.load_weights(weights["params"], weights.get("acting"))
+        agent.load_weights(weights["params"], weights.get("acting"))
         iteration, game = weights["iteration"], cli.unquote(options.game or "")
         yield agent, saved_agent.environments(run, iteration, game).frozen_for(weights), iteration
 
@@ -107,7 +107,7 @@ def _dopamine_player(path: Path, options: flags.FlagValues) -> Iterator[_Player]
     name = max(files, key=int) if options.iteration == "latest" else options.iteration
     if name not in files:
         raise MissingFileError(f"{path} has no ckpt.{name}. It has {', '.join(files)}.")
-    opened.agent.learner.load_weights(opened.read_weights(files[name]))
+    opened.agent.load_weights(opened.read_weights(files[name]))
     is_atari = game_names.find_game(task.game)
     create = atari_lib.create_atari_environment if is_atari else gym_lib.create_gym_environment
     with configuration.loaded(*cli.gin_inputs(options)):  # The bindings can set the protocol.

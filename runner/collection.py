@@ -3,20 +3,20 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from agents import seeds
-from agents.base_agent import BaseAgent
+from agents.agent import BaseAgent
+from agents.stores.host_replay import HostReplay, columns
 from replay.circular_replay_buffer import ReplayBuffer
 from replay.disk import archive, storage
 from replay.disk.storage import Tree
 from replay.errors import SettingError
 from runner.envs.factory import EnvFactory
 from runner.output import console
+from runner.runs import migrate
 from runner.runs.dataset import COLLECTION_STATE_FILE, DESCRIPTION_FILE
 from runner.runs.writing import writing_to
 from runner.training.loop import Loop
@@ -25,32 +25,8 @@ from runner.training.stop_rules import ExactTrainingSteps
 
 _CAP = "max_steps_per_episode"
 _BUFFER_ROWS = 100_000
+_CHUNK_STEPS = 64  # Far fewer than an environment has rows in the buffer.
 _SECONDS_BETWEEN_SAVES = 120
-
-
-@dataclasses.dataclass
-class _Recorder:
-    """An agent that acts as `player` does in evaluation, and stores each step with raw rewards."""
-
-    player: BaseAgent
-    replay: ReplayBuffer
-    eval_mode: bool = False
-
-    def batch_act(self, observations: Sequence[Any]) -> np.ndarray:
-        self._acted_on = self._frames(observations), self.player.batch_act(observations)
-        return self._acted_on[1]
-
-    def batch_observe(
-        self, observations: Sequence[Any], rewards: Any, dones: np.ndarray, resets: np.ndarray
-    ) -> None:
-        self.replay.add_steps(*(np.array([c]) for c in (*self._acted_on, rewards, dones)))
-        for env in np.flatnonzero(resets).tolist():
-            self.replay.truncate(self._frames(observations)[env], stream=env)
-        self.player.batch_observe(observations, rewards, dones, resets)
-
-    def _frames(self, observations: Sequence[Any]) -> np.ndarray:
-        shape = (len(observations), *self.player.frame_shape)
-        return np.array(observations, self.player.observation_dtype).reshape(shape)
 
 
 class Collection:
@@ -73,19 +49,23 @@ class Collection:
         protocol = envs.describe() | {_CAP: cap}
         self._description: Tree = origin | {"num_envs": num_envs, "protocol": protocol}
         self._archive = archive.ReplayArchive(
-            folder / "replay", keep=True, game=lambda: envs.name, task=lambda: envs.task
+            folder / "replay",
+            keep=True,
+            game=lambda: envs.name,
+            task=lambda: envs.task,
+            clips_rewards=bool(agent.clip_rewards),
         )
+        step = agent.executor.programs.example_step
         self._replay = ReplayBuffer(
-            agent.frame_shape,
-            agent.state_shape[-1],
-            max(_BUFFER_ROWS, 1_000 * num_envs),
+            **columns(agent.spaces.frame, step._replace(extras=())),
+            stack_size=agent.stack_size or 1,
+            replay_capacity=max(_BUFFER_ROWS, 1_000 * num_envs),
             batch_size=1,
-            observation_dtype=agent.observation_dtype,
             num_streams=num_envs,
             compress=True,
             seed=0,
         )
-        agent.eval_mode = True
+        self._record = HostReplay(self._replay, step).add
 
     def collect(self, steps: int) -> ExactTrainingSteps:
         """Plays until the dataset has `steps` steps. Returns their count and the returns."""
@@ -95,7 +75,14 @@ class Collection:
             self._require_own_folder()  # Another process may have got here first.
             storage.save_json(self._folder / DESCRIPTION_FILE, self._description)
             env.seed(seeds.derive(self._agent.seed, seeds.Stream.COLLECTION))
-            loop = Loop(env, _Recorder(self._agent, self._replay), self._cap)
+            loop = Loop(
+                env,
+                self._agent,
+                self._cap,
+                chunk_steps=_CHUNK_STEPS,
+                learns=False,
+                recorder=self._record,
+            )
             rule = dataclasses.replace(self._resume(loop), budget=steps)
 
             def status() -> tuple[float, str]:
@@ -138,7 +125,7 @@ class Collection:
     def _save(self, loop: Loop, rule: ExactTrainingSteps) -> None:
         state: Tree = {
             "replay": self._archive.save(self._replay),
-            "actor": self._agent.evaluation_actor.saved_state(),
+            "actor": self._agent.evaluator.save(),
             "games": loop.state(),
             "rule": dataclasses.asdict(rule),
         }
@@ -149,8 +136,9 @@ class Collection:
         if not (self._folder / COLLECTION_STATE_FILE).exists():
             return ExactTrainingSteps(0)
         state = storage.load_tree(self._folder / COLLECTION_STATE_FILE)
+        state = migrate.upgraded_collection(state, self._agent)
         self._archive.restore(self._replay, state["replay"])
-        self._agent.evaluation_actor.load_state(state["actor"])
+        self._agent.evaluator.load(state["actor"])
         if not loop.restore(state["games"]):
             raise SettingError(
                 f"{self._envs.name} did not repeat its saved games, so {self._folder} cannot go "

@@ -65,7 +65,7 @@ def _evaluate(options: flags.FlagValues) -> None:
         envs = saved_agent.environments(run, weights["iteration"], cli.unquote(options.game or ""))
         if options.iteration == "best":
             weights = _best_on(envs.task, run) or weights
-        agent.learner.load_weights(weights["params"], weights.get("acting"))
+        agent.load_weights(weights["params"], weights.get("acting"))
         envs = envs.frozen_for(weights)
         cap = envs.episode_cap(flag_bindings.runner_setting("max_steps_per_episode"))
         agent_factory.require_same_spaces(agent, envs)
@@ -76,7 +76,7 @@ def _evaluate(options: flags.FlagValues) -> None:
         if record and record.suffix != ".npz":
             raise SettingError(f"--record is {record}, and must name an .npz file.")
         recorder = recording.Recorder(agent)
-        first = _play(recorder if record else agent, envs, cap, rule, options)
+        first = _play(agent, envs, cap, rule, options, recorder if record else None)
         episodes = rule.episodes()
         is_partial = not rule.leading
         if is_partial:
@@ -131,7 +131,12 @@ def _best_on(task: str, run: RunDirectory) -> Tree | None:
 
 
 def _play(
-    agent: Agent, envs: EnvFactory, cap: int, rule: Rule, options: flags.FlagValues
+    agent: Agent,
+    envs: EnvFactory,
+    cap: int,
+    rule: Rule,
+    options: flags.FlagValues,
+    recorder: recording.Recorder | None,
 ) -> ActionLog | None:
     """Plays until the rule is met. For a video, returns the first environment's actions."""
     unit = "steps" if options.steps else "episodes"
@@ -141,7 +146,13 @@ def _play(
 
     with contextlib.closing(envs.vector(options.num_envs)) as env, console.progress(status) as tick:
         env.seed(seeds.derive(options.seed, seeds.Stream.EVALUATION_ENVS))
-        loop = Loop(env, agent, cap)
+        loop = Loop(
+            env,
+            agent,
+            cap,
+            chunk_steps=flag_bindings.runner_setting("chunk_steps"),
+            recorder=recorder,
+        )
         loop.observations = env.reset()
         first = env.logs[0] if isinstance(env, ResumableEnv) else None
         for _ in loop.run(rule):

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from agents import ReplayAgent, intervener
+from agents import OffPolicyAgent
+from agents.agent import BaseAgent
 from agents.backend import sharing
-from agents.base_agent import BaseAgent
-from agents.config.settings import configurable
+from agents.interventions import intervener
+from agents.settings import configurable
 from replay.disk.storage import PathLike, Tree
 from replay.errors import SettingError
 from runner.analysis import diagnostics
@@ -32,8 +33,6 @@ from runner.runs.run_directory import RunDirectory
 from runner.runs.writing import writing_to
 from runner.training import offline, resources
 from runner.training.curriculum import Curriculum
-from runner.training.experience import Experience, OnlinePlay
-from runner.training.iterations import Parts
 from runner.training.signals import StopSignals
 from runner.training.sinks import wandb_sink
 from runner.training.start import learning_rate, replay_location, support, warm_start
@@ -116,11 +115,11 @@ class Runner:
         self._require_fit_to_environments()
         is_stock = type(self.agent) in AGENTS.values()
         if self.agent.loss_fn or self.agent.auxiliary_losses or not is_stock:
-            diagnostics.require_new_names(self.agent.check_loss(), "The loss")
+            diagnostics.require_new_names(self.agent.executor.programs.metric_names, "The loss")
         self._interventions = intervener.prepare(plan.interventions)
         intervener.Intervener(self.agent, self._interventions).dry_run()
         diagnostics.dry_run(self.agent, plan.diagnostics, plan.diagnostic_states)
-        self._experience = self._open_experience()
+        self._data = self._open_data()
         if plan.wandb_project:
             wandb_sink.library()
 
@@ -128,7 +127,7 @@ class Runner:
         self._needs = resources.estimate(
             self.agent,
             self._envs,
-            offline_rows=self._experience.rows_in_memory,
+            offline_rows=self._data.rows_in_memory if self._data else None,
             num_envs=plan.num_envs + (plan.num_eval_envs or plan.num_envs),
             weight_files=plan.num_iterations // plan.keep_weights_every + 2,
             total_steps=plan.num_iterations * plan.training_steps,
@@ -159,7 +158,7 @@ class Runner:
         """Refuses what does not fit the runs that this one resumes, forks or starts from."""
         directory, config = self._directory, self.config
         if self._origin:
-            self._origin.require_same_network(config, type(self.agent.learner.network))
+            self._origin.require_same_network(config, type(self.agent.module))
         self._forked = self.fork and self.fork.describe(
             directory.root, self.plan, config, self.agent, self._curriculum.task_names
         )
@@ -210,7 +209,7 @@ class Runner:
             )
             user_code.keep_copies(directory, self._sources)
             trust.remember(self._sources.values())
-            with contextlib.closing(Trainer(self.plan, directory, self._parts())) as trainer:
+            with contextlib.closing(self._create_trainer()) as trainer:
                 trainer.resume_or_start()
                 placed = {"replay_location": self._placement.location}
                 directory.describe(directory.description() | placed, self.config)
@@ -257,7 +256,7 @@ class Runner:
                 f"The run trains on {self._envs.task} and is evaluated on {evaluated.task}, "
                 "which Runner.create_eval_environment_fn makes."
             )
-        if self.plan.switch_clears_replay and not isinstance(self.agent, ReplayAgent):
+        if self.plan.switch_clears_replay and not isinstance(self.agent, OffPolicyAgent):
             raise SettingError(
                 f"{type(self.agent).__name__} learns from its latest steps, so "
                 "Runner.switch_clears_replay would change nothing."
@@ -308,11 +307,11 @@ class Runner:
             self._require_learning()
         if is_new and self._has_run and not is_callers:  # The run was deleted, to start again.
             self.agent = self._create_agent()
-            self._experience = self._open_experience()
+            self._data = self._open_data()
         self.agent.replay_location = self._placement.location
         self.agent.was_loaded, self._has_run = False, True
 
-    def _parts(self) -> Parts:
+    def _create_trainer(self) -> Trainer:
         measure = functools.partial(
             diagnostics.measure,
             self.agent,
@@ -320,7 +319,15 @@ class Runner:
             self.plan.diagnostic_states,
             latest_steps=self.plan.training_steps if self.plan.tasks else None,
         )
-        return Parts(self.agent, self._curriculum, self._experience, self._interventions, measure)
+        return Trainer(
+            self.plan,
+            self._directory,
+            self.agent,
+            self._curriculum,
+            data=self._data,
+            interventions=self._interventions,
+            measure=measure,
+        )
 
     def _create_agent(self) -> BaseAgent:
         agent = create_agent(self._envs, num_envs=self.plan.num_envs, seed=self.plan.seed)
@@ -340,10 +347,10 @@ class Runner:
             warm_start.freeze_torso(agent)
         return agent
 
-    def _open_experience(self) -> Experience:
+    def _open_data(self) -> offline.OfflineData | None:
         if self.plan.replay_dir is None:
             offline.require_online()
-            return OnlinePlay(self.plan, self.agent, self._envs)
+            return None
         if not self.plan.evaluation_budget:
             console.warn(
                 "With no evaluation, an offline run has no score. Bind create_runner.schedule = "

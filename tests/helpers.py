@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from agents.intervener import Intervener
+from agents.interventions.intervener import Intervener
 from runner import train
 from runner.training.trainer import Trainer
 

@@ -38,7 +38,7 @@ def test_a_rollout_and_an_interventions_memory_of_format_1_are_resumed(capsys):
     assert train.main(["--gin_files=run/config.gin"]) == 0
     errors = capsys.readouterr().err
     assert "Resuming in iteration 1, at step 90." in errors
-    assert "Resets.keep_count = True" in Path("run/config.gin").read_text()
+    assert "keep_count" not in Path("run/config.gin").read_text()
     assert [(row["updates"], row["resets_count"]) for row in metrics("run")] == [(2, 1), (4, 3)]
     assert evaluate.main(["--checkpoint_dir=run", "--episodes=1"]) == 0
 

@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from agents.base_agent import FROM_ENVIRONMENT
-from agents.config.settings import configurable
-from agents.learning.losses import at_actions
+from agents.losses import at_actions
 from agents.protocols import BoundNetwork, LossOutput, Transitions
 from agents.replay_agent import ReplayAgent
+from agents.settings import configurable
 
 
-@configurable(fixed=FROM_ENVIRONMENT)
+@configurable()
 @dataclasses.dataclass(eq=False, kw_only=True)
 class DQNAgent(ReplayAgent):
     """The network gives one value for each action."""

@@ -6,23 +6,22 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from flax import linen as nn
 
-from agents.base_agent import FROM_ENVIRONMENT
-from agents.config.settings import Fraction, Number, Positive, PositiveCount, configurable
-from agents.learning.losses import at_actions, quantile_huber_loss
+from agents.agent import NetworkClass
+from agents.losses import at_actions, quantile_huber_loss
 from agents.networks.nature import RainbowNetwork
 from agents.protocols import BoundNetwork, LossOutput, Transitions
-from agents.replay_agent import ReplayAgent
+from agents.replay_agent import Horizon, ReplayAgent
+from agents.settings import Fraction, Number, Positive, PositiveCount, configurable
 
 
-@configurable(fixed=FROM_ENVIRONMENT)
+@configurable()
 @dataclasses.dataclass(eq=False, kw_only=True)
 class ImplicitQuantileAgent(ReplayAgent):
     """The network is also given random levels [B, L], and gives quantiles [B, num_actions, L]."""
 
-    network: Callable[..., nn.Module] = RainbowNetwork
-    update_horizon: PositiveCount = 3
+    network: NetworkClass = RainbowNetwork
+    update_horizon: Horizon = 3
     num_tau_samples: PositiveCount = 64  # Quantiles that are trained.
     num_tau_prime_samples: PositiveCount = 64  # Samples of the target.
     num_quantile_samples: PositiveCount = 32  # Samples behind an action value.
@@ -76,12 +75,12 @@ class ImplicitQuantileAgent(ReplayAgent):
         return batch.targets(at_actions(next_quantiles, next_values.argmax(axis=-1)))
 
 
-@configurable(fixed=FROM_ENVIRONMENT)
+@configurable()
 @dataclasses.dataclass(eq=False, kw_only=True)
 class MunchausenIQNAgent(ImplicitQuantileAgent):
     """Adds the action's scaled log-probability to the reward, under the policy softmax(Q / tau)."""
 
-    update_horizon: PositiveCount = 1
+    update_horizon: Horizon = 1
     alpha: Fraction = 0.9  # The bonus's weight.
     tau: Positive = 0.03  # The temperature.
     clip_value_min: Number = -1.0  # The least that tau times the log-probability counts.

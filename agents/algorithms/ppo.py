@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from agents.acting.exploration import identity_epsilon
-from agents.base_agent import FROM_ENVIRONMENT
-from agents.config.settings import Fraction, NonNegative, Positive, configurable
-from agents.learning.losses import at_actions
+from agents.agent import NetworkClass
+from agents.epsilon_greedy import EpsilonGreedyAgent
+from agents.exploration import identity_epsilon
+from agents.losses import at_actions
 from agents.networks import layers
 from agents.networks.base import SET_BY_AGENT
 from agents.networks.cpu_gradients import Padding
 from agents.networks.nature import NatureNetwork
 from agents.protocols import BoundNetwork, LossOutput, RolloutBatch
 from agents.rollout_agent import RolloutAgent
+from agents.settings import Fraction, NonNegative, Positive, configurable
 
 # Random actions would make the recorded probabilities wrong.
 _EXPLORATION = ("epsilon_fn", "epsilon_train", "epsilon_decay_period")
@@ -41,12 +42,12 @@ class PPONetwork(NatureNetwork):
         return jnp.hstack([policy(features), value(features)])
 
 
-@configurable(fixed=FROM_ENVIRONMENT + _EXPLORATION)
+@configurable(fixed=_EXPLORATION)
 @dataclasses.dataclass(eq=False, kw_only=True)
-class PPOAgent(RolloutAgent):
+class PPOAgent(EpsilonGreedyAgent, RolloutAgent):
     """The network gives a logit for each action, then the state's value. It always samples."""
 
-    network: Callable[..., nn.Module] = PPONetwork
+    network: NetworkClass = PPONetwork
     epsilon_fn: Callable[[int, int, int, float], float] = identity_epsilon
     epsilon_train: Fraction = 0.0
     epsilon_eval: Fraction = 0.0

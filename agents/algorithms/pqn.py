@@ -1,21 +1,23 @@
 """PQN (Gallici et al. 2024): Q(lambda) on many environments, steadied by LayerNorm."""
 
 import dataclasses
-from collections.abc import Callable
+from typing import Annotated
 
 import jax
 import optax
 from flax import linen as nn
 
-from agents.base_agent import FROM_ENVIRONMENT
-from agents.config.settings import Fraction, PositiveCount, configurable
-from agents.learning.losses import at_actions
+from agents.agent import NetworkClass
+from agents.changes import Changes
+from agents.epsilon_greedy import EpsilonGreedyAgent
+from agents.losses import at_actions
 from agents.networks import layers
 from agents.networks.base import SET_BY_AGENT
 from agents.networks.cpu_gradients import Padding
 from agents.networks.nature import NatureNetwork
 from agents.protocols import BoundNetwork, LossOutput, RolloutBatch
 from agents.rollout_agent import RolloutAgent
+from agents.settings import Fraction, PositiveCount, configurable
 
 
 @configurable(fixed=SET_BY_AGENT)
@@ -30,13 +32,13 @@ class PQNNetwork(NatureNetwork):
         return nn.initializers.he_normal()
 
 
-@configurable(fixed=FROM_ENVIRONMENT)
+@configurable()
 @dataclasses.dataclass(eq=False, kw_only=True)
-class PQNAgent(RolloutAgent):
+class PQNAgent(EpsilonGreedyAgent, RolloutAgent):
     """A state's value is its best action's, and exploring does not cut the trace."""
 
-    network: Callable[..., nn.Module] = PQNNetwork
-    rollout_length: PositiveCount = 32
+    network: NetworkClass = PQNNetwork
+    rollout_length: Annotated[PositiveCount, Changes.NEVER] = 32
     num_epochs: PositiveCount = 2
     trace_lambda: Fraction = 0.65
 

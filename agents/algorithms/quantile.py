@@ -1,33 +1,30 @@
 """QR-DQN (Dabney et al. 2018), with Dopamine's n-step returns and prioritized replay."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Literal
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
-from flax import linen as nn
 
-from agents.base_agent import FROM_ENVIRONMENT
-from agents.config.settings import Positive, PositiveCount, configurable
-from agents.learning.losses import at_actions, quantile_huber_loss
+from agents.agent import NetworkClass
+from agents.changes import Changes
+from agents.losses import at_actions, quantile_huber_loss
 from agents.networks.nature import RainbowNetwork
 from agents.protocols import BoundNetwork, LossOutput, Transitions
-from agents.replay_agent import ReplayAgent
+from agents.replay_agent import Horizon, ReplayAgent, ReplayScheme
+from agents.settings import Positive, PositiveCount, configurable
 
 
-@configurable(fixed=FROM_ENVIRONMENT)
+@configurable()
 @dataclasses.dataclass(eq=False, kw_only=True)
 class QuantileAgent(ReplayAgent):
     """The network gives each action `num_atoms` evenly spaced quantiles of its return."""
 
-    network: Callable[..., nn.Module] = RainbowNetwork
-    update_horizon: PositiveCount = 3
-    replay_scheme: Literal["uniform", "prioritized"] = "prioritized"
-    num_atoms: PositiveCount = 200
+    network: NetworkClass = RainbowNetwork
+    update_horizon: Horizon = 3
+    replay_scheme: ReplayScheme = "prioritized"
+    num_atoms: Annotated[PositiveCount, Changes.NEVER] = 200
     kappa: Positive = 1.0  # Where the Huber loss turns linear.
-
-    fixed_settings = (*ReplayAgent.fixed_settings, "num_atoms")
 
     @property
     def output_shape(self) -> tuple[int, ...]:

@@ -1,38 +1,35 @@
 """Dopamine's Rainbow: C51 (Bellemare et al. 2017) with n-step returns and prioritized replay."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import linen as nn
 
-from agents.base_agent import FROM_ENVIRONMENT
-from agents.config.settings import Number, PositiveCount, Range, configurable
-from agents.learning.losses import at_actions, project_distribution
+from agents.agent import NetworkClass
+from agents.changes import Changes
+from agents.losses import at_actions, project_distribution
 from agents.networks.nature import RainbowNetwork
 from agents.protocols import BoundNetwork, LossOutput, Transitions
-from agents.replay_agent import ReplayAgent
+from agents.replay_agent import Horizon, ReplayAgent, ReplayScheme
+from agents.settings import Number, Range, configurable
 from replay.errors import SettingError
 
 
-@configurable(fixed=FROM_ENVIRONMENT)
+@configurable()
 @dataclasses.dataclass(eq=False, kw_only=True)
 class RainbowAgent(ReplayAgent):
     """The network gives each action the logits of a distribution of returns over `support`."""
 
-    network: Callable[..., nn.Module] = RainbowNetwork
-    update_horizon: PositiveCount = 3
-    replay_scheme: Literal["uniform", "prioritized"] = "prioritized"
+    network: NetworkClass = RainbowNetwork
+    update_horizon: Horizon = 3
+    replay_scheme: ReplayScheme = "prioritized"
     # Evenly spaced from vmin to vmax.
-    num_atoms: Annotated[int, Range("a whole number, 2 or more", 2)] = 51
-    vmin: Number | None = None  # -vmax.
-    vmax: Number = 10.0
-
-    fixed_settings = (*ReplayAgent.fixed_settings, "num_atoms", "vmin", "vmax")
+    num_atoms: Annotated[int, Range("a whole number, 2 or more", 2), Changes.NEVER] = 51
+    vmin: Annotated[Number | None, Changes.NEVER] = None  # -vmax.
+    vmax: Annotated[Number, Changes.NEVER] = 10.0
 
     def __post_init__(self) -> None:
         if self.vmin is None:

@@ -1,25 +1,30 @@
 """Random ensemble mixture (Agarwal et al. 2020), an agent for offline data."""
 
 import dataclasses
+from typing import Annotated
 
 import jax
 import optax
 
-from agents.base_agent import FROM_ENVIRONMENT
-from agents.config.settings import PositiveCount, configurable
-from agents.learning.losses import at_actions
-from agents.protocols import BoundNetwork, LossOutput, NetworkOutput, Transitions
-from agents.replay_agent import ReplayAgent
+from agents import (
+    BoundNetwork,
+    Changes,
+    LossOutput,
+    NetworkOutput,
+    PositiveCount,
+    ReplayAgent,
+    Transitions,
+    at_actions,
+    configurable,
+)
 
 
-@configurable(fixed=FROM_ENVIRONMENT)
+@configurable()
 @dataclasses.dataclass(eq=False, kw_only=True)
 class REMAgent(ReplayAgent):
     """The network gives each action `num_heads` values. A batch trains one mixture of them."""
 
-    num_heads: PositiveCount = 200
-
-    fixed_settings = (*ReplayAgent.fixed_settings, "num_heads")
+    num_heads: Annotated[PositiveCount, Changes.NEVER] = 200
 
     @property
     def output_shape(self) -> tuple[int, ...]:

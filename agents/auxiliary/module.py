@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 from flax import linen as nn
 
-from agents.config.settings import check_fields
 from agents.networks.bound import Bound
+from agents.settings import check_fields
 
 
 class Steps(NamedTuple):

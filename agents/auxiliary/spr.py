@@ -6,9 +6,9 @@ import optax
 from flax import linen as nn
 
 from agents.auxiliary.module import AuxiliaryModule, LossContext
-from agents.config.settings import NonNegative, PositiveCount, configurable
 from agents.networks import layers
 from agents.networks.base import Network
+from agents.settings import NonNegative, PositiveCount, configurable
 from replay.errors import SettingError
 
 _LEAST_NORM = 1e-12  # A vector of zeros has no direction, and would make the gradient NaN.

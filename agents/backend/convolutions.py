@@ -4,7 +4,6 @@ XLA arranges that itself, but only outside loops. Inside one, the gradient of a 
 weights takes a naive kernel, which is ten times slower.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,13 +12,13 @@ from jax import lax
 from jax.extend import core
 
 
-def in_fast_layout(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, whatever network it calls."""
-    if jax.default_backend() != "cpu":
-        return function(*arguments)
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+def in_fast_layout(traced: Any, shapes: Any, *arguments: Any) -> Any:
+    """Applies what `jax.make_jaxpr(function, return_shape=True)` returned to `arguments`."""
+    on_cpu = jax.default_backend() == "cpu"
     equations = [
-        _rewritten(equation) if equation.primitive is lax.conv_general_dilated_p else equation
+        _rewritten(equation)
+        if on_cpu and equation.primitive is lax.conv_general_dilated_p
+        else equation
         for equation in traced.jaxpr.eqns
     ]
     rewritten = core.ClosedJaxpr(traced.jaxpr.replace(eqns=equations), traced.consts)

@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from agents.backend import sharing
-from agents.config.settings import configurable
+from agents import spaces
+from agents.changes import Changes
+from agents.settings import configurable
 
 CHUNK_STATES = 64
 
@@ -33,16 +35,12 @@ class Compiler:
     deterministic: bool
     tf32: bool
     num_weights: int = _FEW_WEIGHTS
-    shared: sharing.Shared | None = None
 
-    def jit(
-        self, function: Callable[..., Any], name: str | None = None, **options: Any
-    ) -> Callable[..., Any]:
-        """`jax.jit`, with the options that pay on this device. Seeds share one with a `name`."""
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """`jax.jit`, with the options that pay on this device."""
         if not self.tf32:
             function = jax.default_matmul_precision("float32")(function)
-        program = jax.jit(function, compiler_options=self._options(), **options)
-        return sharing.once(self.shared if name else None, name, lambda: program)
+        return jax.jit(function, compiler_options=self._options(), **options)
 
     def _options(self) -> dict[str, Any] | None:
         if jax.default_backend() == "gpu":
@@ -54,7 +52,10 @@ class Compiler:
 
 
 @configurable()
-def gpu_options(deterministic: bool = True, tf32: bool = True) -> Compiler:
+def gpu_options(
+    deterministic: Annotated[bool, Changes.ON_RESUME] = True,
+    tf32: Annotated[bool, Changes.ON_RESUME] = True,
+) -> Compiler:
     """Without deterministic kernels a GPU may be faster, and no run repeats or resumes exactly.
 
     With `tf32`, a GPU rounds the inputs of float32 matrix products and convolutions to 10 bits.
@@ -62,20 +63,16 @@ def gpu_options(deterministic: bool = True, tf32: bool = True) -> Compiler:
     return Compiler(deterministic, tf32)
 
 
-def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Compiles with the options that gin has now."""
-    return gpu_options().jit(function, **options)
-
-
 def jit_for_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
     """Leaves out optimisation, which for a network's random initialisation takes 6 s."""
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
 
-def in_chunks(function: Callable[..., Any], params: Any, states: np.ndarray) -> Any:
+def in_chunks(function: Callable[..., Any], params: Any, states: Any) -> Any:
     """Joins a jitted `function(params, states)` over pieces of states [n, ...], as NumPy arrays."""
-    starts = range(0, len(states), CHUNK_STATES)
-    chunks = [function(params, states[start : start + CHUNK_STATES]) for start in starts]
+    starts = range(0, spaces.batch_size(states), CHUNK_STATES)
+    pieces = (jax.tree.map(operator.itemgetter(slice(i, i + CHUNK_STATES)), states) for i in starts)
+    chunks = [function(params, piece) for piece in pieces]
     return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
 
 

@@ -1,11 +1,14 @@
 """Random changes to a batch of images, made on the device before the loss sees them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from agents.config.settings import Count, NonNegative, configurable
+from agents.networks.images import has_channels_first
+from agents.settings import Count, NonNegative, configurable
+from replay.errors import SettingError
 
 # From states [B, H, W, ...] and a key to states of that shape, on the pixels' own scale.
 Augmentation = Callable[[jax.Array, jax.Array], jax.Array]
@@ -30,3 +33,21 @@ def shift_and_intensity(
         return gain * image
 
     return jax.vmap(change)(states, shifts, gains)
+
+
+def of_images(
+    augmentation: Augmentation, states: Any, key: jax.Array, channels_first: bool | None, owner: str
+) -> Any:
+    """Applies an augmentation to each array of images in a pytree of states."""
+
+    def changed(part: jax.Array) -> jax.Array:
+        if part.ndim < 4:
+            return part
+        if channels_first or (channels_first is None and has_channels_first(part.shape[1:-1])):
+            return jnp.moveaxis(augmentation(jnp.moveaxis(part, 1, 3), key), 3, 1)
+        return augmentation(part, key)
+
+    shapes = [part.shape[1:-1] for part in jax.tree.leaves(states)]
+    if max(map(len, shapes)) < 2:
+        raise SettingError(f"{owner}.augmentation needs images, not observations of {shapes[0]}.")
+    return jax.tree.map(changed, states)

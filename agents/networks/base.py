@@ -3,16 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy.typing as npt
 from flax import linen as nn
 
-from agents.config.settings import Count, Decay, Positive, PositiveCount, check_fields
+from agents.changes import Changes
 from agents.networks import cpu_gradients, images, layers
 from agents.protocols import NetworkOutput
+from agents.settings import Count, Decay, Positive, PositiveCount, check_fields
 from replay.errors import SettingError
 
 SET_BY_AGENT = ("output_shape", "image_format", "parent", "name")
@@ -30,14 +31,15 @@ class Network(nn.Module):
     _: dataclasses.KW_ONLY
     layer_norm: bool = False  # Before each ReLU.
     batch_norm: bool = False  # Likewise. Acting and the target use running statistics.
-    dropout: Decay = 0.0  # The share of the features that an update drops.
+    dropout: Annotated[Decay, Changes.ON_FORK] = 0.0  # The share of features that an update drops.
     renormalize: bool = False  # The torso's output is rescaled to [0, 1], state by state.
     dueling: bool = False  # A value and advantages, from one shared layer.
     noisy: bool = False  # Dense layers add noise, except in evaluation.
     noise_sigma: Positive = 0.1  # Its first size, times the root of the fan-in.
     num_cosines: PositiveCount = 64  # In IQN's embedding.
     first_cosine: Count = 1  # The lowest multiple of pi among their frequencies.
-    compute_dtype: Literal["float32", "bfloat16"] = "float32"  # Weights stay float32.
+    # The type of the activations. Weights stay float32.
+    compute_dtype: Annotated[Literal["float32", "bfloat16"], Changes.ON_FORK] = "float32"
     image_format: images.ImageFormat = images.BYTES
     if TYPE_CHECKING:  # Each subclass has its own default, and place among its arguments.
         hidden_units: int = dataclasses.field(init=False)
@@ -56,10 +58,7 @@ class Network(nn.Module):
         raise NotImplementedError
 
     @nn.compact
-    def __call__(
-        self, states: jax.Array, fractions: Any = None, *, levels: Any = None
-    ) -> NetworkOutput:
-        fractions = levels if fractions is None else fractions  # Its released name.
+    def __call__(self, states: jax.Array, fractions: Any = None) -> NetworkOutput:
         activations: Activations = {}
         latent = self.rescale(self.torso(states, activations))
         self.sow("intermediates", "latent", latent)

@@ -1,10 +1,9 @@
 """A network with its weights filled in, and what its tree of weights may hold."""
 
-import contextlib
 import copy
 import fnmatch
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -29,7 +28,7 @@ def network_weights(params: Any) -> Any:
 
 def is_within(path: tuple[Any, ...], pattern: str) -> bool:
     """Whether a weight's path is, or lies under, a pattern such as "conv_*" or "head/bias"."""
-    name = "/".join(entry.key for entry in path).removeprefix(f"{STATISTICS}/")
+    name = "/".join(entry.key for entry in path).replace(f"{STATISTICS}/", "")
     return any(fnmatch.fnmatchcase(name, each) for each in (pattern, f"{pattern}/*"))
 
 
@@ -49,9 +48,42 @@ def mode(network: nn.Module, *, train: bool) -> dict[str, Any]:
     return {"train": train} if parameter and parameter.default is parameter.empty else {}
 
 
-def initial_weights(network: nn.Module, key: jax.Array, *inputs: Any) -> Any:
-    variables = dict(network.init(key, *inputs, **mode(network, train=False)))
+# One network, whose weights are layers by name, or several, whose weights are under their names.
+Networks = nn.Module | Mapping[str, nn.Module]
+
+
+def initial_weights(networks: Networks, key: jax.Array, inputs: Any) -> Any:
+    """`inputs` is a tuple of arguments, or for several networks such a tuple for each name."""
+    if isinstance(networks, Mapping):
+        keys = dict(zip(networks, jax.random.split(key, len(networks)), strict=True))
+        return {name: initial_weights(networks[name], keys[name], inputs[name]) for name in keys}
+    variables = dict(networks.init(key, *inputs, **mode(networks, train=False)))
     return variables.pop("params") | variables
+
+
+def bind(
+    networks: Networks, params: Any, key: jax.Array | None = None, *, train: bool = False
+) -> Any:
+    """A `Bound` for one network, and a `BoundGroup` for several."""
+    if not isinstance(networks, Mapping):
+        return Bound(networks, params, key, train=train)
+    group = BoundGroup(
+        {name: Bound(networks[name], params[name], train=train) for name in networks}
+    )
+    return group if key is None else group.with_key(key)
+
+
+def analysed(networks: Networks, for_each: Any) -> Any:
+    """Picks, from what is given for each network, the first network's. The analysis studies it."""
+    return for_each[next(iter(networks))] if isinstance(networks, Mapping) else for_each
+
+
+def with_statistics(params: Any, statistics: Any) -> Any:
+    """`params` with what a bound network's `statistics` returned."""
+    return params | {
+        name: tree if name == STATISTICS else with_statistics(params[name], tree)
+        for name, tree in statistics.items()
+    }
 
 
 class Bound:
@@ -62,27 +94,21 @@ class Bound:
     """
 
     def __init__(
-        self,
-        network: nn.Module,
-        params: Any,
-        key: jax.Array | None = None,
-        *,
-        train: bool = False,
-        scope: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+        self, network: nn.Module, params: Any, key: jax.Array | None = None, *, train: bool = False
     ) -> None:
-        self.module, self._scope = network, scope
+        self.module = network
         self._variables = {"params": network_weights(params)}
         if STATISTICS in params:
             self._variables[STATISTICS] = params[STATISTICS]
         self._key, self._train = key, train
         self._passes: dict[tuple[int, ...], tuple[Any, NetworkOutput, Any]] = {}
         self._methods_called: list[str] = []
-        self._complete: Callable[[jax.Array], tuple[jax.Array, ...]] = lambda states: (states,)
+        self._complete: Callable[[Any], tuple[Any, ...]] = lambda states: (states,)
 
-    def __call__(self, *inputs: jax.Array) -> NetworkOutput:
+    def __call__(self, *inputs: Any) -> NetworkOutput:
         return self._pass(*inputs)[1]
 
-    def intermediates(self, *inputs: jax.Array) -> dict[str, jax.Array]:
+    def intermediates(self, *inputs: Any) -> dict[str, jax.Array]:
         """What the network sows as "intermediates" in that same pass, by name."""
         return {name: values[-1] for name, values in self._pass(*inputs)[2].items()}
 
@@ -97,7 +123,15 @@ class Bound:
 
         return method
 
-    def given_states(self, inputs: Callable[[jax.Array], tuple[jax.Array, ...]]) -> "Bound":
+    def constant(self) -> "Bound":
+        """The same network, through which gradients reach its inputs but not its weights."""
+        return self._with(jax.lax.stop_gradient(self._variables), self._key)
+
+    def with_key(self, key: jax.Array) -> "Bound":
+        """The same network, which draws its noise from `key`."""
+        return self._with(dict(self._variables), key)
+
+    def given_states(self, inputs: Callable[[Any], tuple[Any, ...]]) -> "Bound":
         """The same network and passes. Given states alone, it takes `inputs(states)`."""
         view = copy.copy(self)
         view._complete = inputs
@@ -107,7 +141,12 @@ class Bound:
         """The running statistics after the passes so far, as an entry of the weights."""
         return {name: tree for name, tree in self._variables.items() if name == STATISTICS}
 
-    def _pass(self, states: jax.Array, *others: jax.Array) -> tuple[Any, NetworkOutput, Any]:
+    def _with(self, variables: Any, key: jax.Array | None) -> "Bound":
+        other = copy.copy(self)
+        other._variables, other._key, other._passes = variables, key, {}
+        return other
+
+    def _pass(self, states: Any, *others: Any) -> tuple[Any, NetworkOutput, Any]:
         inputs = (states, *others) if others else self._complete(states)
         if (identity := tuple(map(id, inputs))) not in self._passes:
             result = self._apply(len(self._passes), *inputs, **mode(self.module, train=self._train))
@@ -119,10 +158,27 @@ class Bound:
         if self._train:
             rngs[DROPOUT] = jax.random.fold_in(rngs[NOISE], _DROPOUT_KEY)
         mutable = ["intermediates", *[STATISTICS] * self._train]
-        with self._scope():
-            output, changed = self.module.apply(
-                self._variables, *arguments, rngs=rngs, mutable=mutable, **keywords
-            )
+        output, changed = self.module.apply(
+            self._variables, *arguments, rngs=rngs, mutable=mutable, **keywords
+        )
         if STATISTICS in changed:
             self._variables[STATISTICS] = changed[STATISTICS]
         return output, changed.get("intermediates", {})
+
+
+class BoundGroup(dict[str, Bound]):
+    """Several networks with their weights filled in, as in `online["critic"](states, actions)`."""
+
+    def constant(self) -> "BoundGroup":
+        return BoundGroup({name: network.constant() for name, network in self.items()})
+
+    def with_key(self, key: jax.Array) -> "BoundGroup":
+        keys = zip(self, jax.random.split(key, len(self)), strict=True)
+        return BoundGroup({name: self[name].with_key(own) for name, own in keys})
+
+    def given_states(self, inputs: Callable[[Any], Any]) -> "BoundGroup":
+        """Itself. A critic that is given states alone must fail, and not get example actions."""
+        return self
+
+    def statistics(self) -> dict[str, Any]:
+        return {name: network.statistics() for name, network in self.items()}

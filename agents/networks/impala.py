@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from agents.config.settings import PositiveCount, configurable
 from agents.networks import layers
 from agents.networks.base import SET_BY_AGENT, Activations, Network
+from agents.settings import PositiveCount, configurable
 
 _CHANNELS = (16, 32, 32)
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from flax import linen as nn
 from pydantic import Field
 
-from agents.config.settings import Count, Positive, PositiveCount, configurable
 from agents.networks import layers
 from agents.networks.base import SET_BY_AGENT, Activations, Network
 from agents.networks.cpu_gradients import Padding
+from agents.settings import Count, Positive, PositiveCount, configurable
 from replay.errors import SettingError
 
 _Convolutions = Annotated[

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
-from agents.config.settings import PositiveCount, configurable
 from agents.networks.base import SET_BY_AGENT, Activations, Network
 from agents.protocols import NetworkOutput
+from agents.settings import PositiveCount, configurable
 from replay.errors import SettingError
 
 _MOST_FOURIER_TERMS = 1_000_000

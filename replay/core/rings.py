@@ -26,7 +26,7 @@ class Rings:
         return {"counts": self.counts.copy(), "forgotten": self.forgotten.copy()}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.counts[:], self.forgotten[:] = state["counts"], state.get("forgotten", 0)
+        self.counts[:], self.forgotten[:] = state["counts"], state["forgotten"]
 
     def slot(self, stream: Any, row: Any) -> Any:
         """For one stream and row, or arrays of them."""

@@ -22,11 +22,13 @@ class Change(NamedTuple):
 class RowIndex:
     """Adding a row only sets its kind. `refresh` then judges all the new rows in one pass."""
 
-    def __init__(self, rows: RowStore, horizon: int, strict_cursor: bool) -> None:
+    def __init__(
+        self, rows: RowStore, horizon: int, *, strict_cursor: bool, short_returns: bool
+    ) -> None:
         self._rings, self._kinds = rows.rings, rows.kinds
         self._stack_size = rows.stack_size
         self._horizon = horizon
-        self._strict_cursor = strict_cursor
+        self._strict_cursor, self._short_returns = strict_cursor, short_returns
         self._window = transitions.window_offsets(rows.stack_size, horizon)
         self._judged_counts = np.zeros(len(rows.rings), np.int64)
         self.valid = np.zeros(len(rows.kinds), bool)
@@ -69,7 +71,7 @@ class RowIndex:
         window_ages = ages[:, None] - self._window
         kinds = self._kinds[self._rings.neighbours(slots, self._window)]
         kinds[(window_ages < 0) | (window_ages >= size)] = ABSENT
-        valid = transitions.starts_transition(kinds, self._stack_size)
+        valid = transitions.starts_transition(kinds, self._stack_size, self._short_returns)
         if self._strict_cursor:
             valid &= (ages >= self._horizon) & (ages < size - self._stack_size)
         return valid

@@ -19,6 +19,7 @@ FINAL = 3  # The last observation of a truncated episode. No action was taken fr
 PADDING = 4  # One of the K-1 blank rows before an episode.
 
 BUILT_IN_COLUMNS = ("observation", "action", "reward", "terminal")
+EXTRAS = "extras"  # The column for what an agent keeps with a step, if it keeps anything.
 
 
 class ReplayElement(NamedTuple):
@@ -29,22 +30,32 @@ class ReplayElement(NamedTuple):
     type: npt.DTypeLike
 
 
+class Rows(NamedTuple):
+    """The columns of a replay, or of B windows in it."""
+
+    observation: Any  # Of windows, [B, K+n, ...].
+    action: Any  # Of windows, [B, n, ...], as are the next two.
+    reward: Any
+    extras: Any  # None if the replay has no such column.
+    kinds: Any  # Of windows, uint8 [B, K+n].
+
+
 def window_offsets(stack_size: int, horizon: int) -> np.ndarray:
     return np.arange(1 - stack_size, horizon + 1)
 
 
-def starts_transition(kinds: Any, stack_size: int) -> Any:
-    """The validity rule: from the kinds of windows [B, K+n] to bool [B], in NumPy or JAX."""
-    history, steps, following = (
-        kinds[:, : stack_size - 1],
-        kinds[:, stack_size - 1 : -1],
-        kinds[:, -1],
-    )
+def starts_transition(kinds: Any, stack_size: int, short_returns: bool = False) -> Any:
+    """The validity rule: from the kinds of windows [B, K+n] to bool [B], in NumPy or JAX.
+
+    With `short_returns`, a return may end early at a truncation, as it may at a terminal.
+    """
+    history, steps = kinds[:, : stack_size - 1], kinds[:, stack_size - 1 : -1]
     stack_is_whole = ((history == STEP) | (history == PADDING)).all(axis=1)
     first_stop = steps[np.arange(len(steps)), (steps != STEP).argmax(axis=1)]
-    return stack_is_whole & (
-        (first_stop == TERMINAL) | (first_stop == STEP) & (following != ABSENT)
-    )
+    is_known = (first_stop == TERMINAL) | (first_stop == STEP) & (kinds[:, -1] != ABSENT)
+    if short_returns:
+        is_known |= (first_stop == FINAL) & (steps[:, 0] == STEP)
+    return stack_is_whole & is_known
 
 
 def steps_present(kinds: Any, stack_size: int) -> Any:
@@ -69,25 +80,38 @@ def infer_kinds(
 
 
 def read_windows(
-    store: Mapping[str, Any], windows: np.ndarray, stack_size: int
-) -> tuple[np.ndarray, ...]:
-    """Frames [B, K+n, ...], and actions, rewards and terminals [B, n], at the slots [B, K+n]."""
+    store: Mapping[str, Any], windows: np.ndarray, kinds: np.ndarray, stack_size: int
+) -> Rows:
+    """The rows at the slots `windows` [B, K+n], whose `kinds` the caller has looked up."""
     steps = windows[:, stack_size - 1 : -1]
-    actions, rewards, terminals = (store[name][steps] for name in BUILT_IN_COLUMNS[1:])
-    return store["observation"][windows], actions, rewards, terminals != 0
+    extras = store[EXTRAS][steps] if EXTRAS in store else None
+    observations = store["observation"][windows]
+    return Rows(observations, store["action"][steps], store["reward"][steps], extras, kinds)
 
 
-def gather(store: Mapping[str, Any], windows: np.ndarray, stack_size: int, gamma: float) -> Any:
-    """Builds the named tuple of transitions whose windows are the slots [B, K+n]."""
+def gather(
+    store: Mapping[str, Any],
+    windows: np.ndarray,
+    stack_size: int,
+    gamma: float,
+    kinds: np.ndarray | None = None,
+) -> Any:
+    """Builds the named tuple of transitions whose windows are the slots [B, K+n].
+
+    Given the `kinds` of those slots, a return ends early at a truncation. The tuple then ends
+    with each transition's `discount`.
+    """
     rows = np.arange(len(windows))
     slots = windows[:, stack_size - 1]
     steps = windows[:, stack_size - 1 : -1]
     horizon = steps.shape[1]
 
     terminals = store["terminal"][steps] != 0
-    is_terminal = terminals.any(axis=1)
-    lengths = np.where(is_terminal, terminals.argmax(axis=1) + 1, horizon)
+    ends = terminals if kinds is None else terminals | (kinds[:, stack_size:] == FINAL)
+    lengths = np.where(ends.any(axis=1), ends.argmax(axis=1) + 1, horizon)
+    is_terminal = terminals[rows, lengths - 1]
     next_slots = windows[rows, stack_size - 1 + lengths]
+    discounts = [] if kinds is None else [(~is_terminal * gamma**lengths).astype(np.float32)]
 
     rewards = store["reward"][steps]
     rewards[np.arange(horizon) >= lengths[:, None]] = 0
@@ -98,7 +122,7 @@ def gather(store: Mapping[str, Any], windows: np.ndarray, stack_size: int, gamma
     frames = store["observation"][np.hstack([windows[:, :stack_size], next_windows])]
 
     extras = tuple(name for name in store if name not in BUILT_IN_COLUMNS)
-    return _batch_type(extras)(
+    return _batch_type(extras, kinds is not None)(
         np.moveaxis(frames[:, :stack_size], 1, -1),
         store["action"][slots],
         returns.astype(np.promote_types(rewards.dtype, np.float32)),
@@ -108,12 +132,13 @@ def gather(store: Mapping[str, Any], windows: np.ndarray, stack_size: int, gamma
         is_terminal.astype(store["terminal"].dtype),
         slots,
         *(store[name][at] for name in extras for at in (slots, next_slots)),
+        *discounts,
     )
 
 
 @functools.cache
-def _batch_type(extras: tuple[str, ...]) -> Any:
+def _batch_type(extras: tuple[str, ...], has_discount: bool) -> Any:
     fields = [prefix + name for prefix in ("", "next_") for name in ("state", "action", "reward")]
     fields += ["terminal", "indices"]
     fields += [prefix + name for name in extras for prefix in ("", "next_")]
-    return collections.namedtuple("TransitionBatch", fields)
+    return collections.namedtuple("TransitionBatch", fields + ["discount"] * has_discount)

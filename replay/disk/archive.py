@@ -16,7 +16,8 @@ class ReplayArchive:
     """A folder of segments. Which of them count is up to the manifest that its owner commits.
 
     With `keep`, segments stay after the buffer has overwritten their rows, and make a dataset.
-    `game` and `task` return the names of what the new rows were played on.
+    `game` and `task` return the names of what the new rows were played on. Rewards are
+    stored raw, and `clips_rewards` records whether the agent learns from them clipped.
     """
 
     def __init__(
@@ -26,10 +27,11 @@ class ReplayArchive:
         keep: bool = False,
         game: Callable[[], str | None] = lambda: None,
         task: Callable[[], str | None] = lambda: None,
+        clips_rewards: bool = False,
     ) -> None:
         self._directory = directory
         self._keep = keep
-        self._game, self._task = game, task
+        self._game, self._task, self._clips_rewards = game, task, clips_rewards
         self._live: list[Tree] = []  # The segments with rows that the buffer still holds.
         self._kept: list[str] = []
         self._written: np.ndarray | int = 0  # Rows of each environment that are on disk.
@@ -101,7 +103,11 @@ class ReplayArchive:
             )
         observations = buffer.row_store.columns["observation"]
         layout = segments.Layout(
-            observations.shape[1:], observations.dtype, self._game(), self._task()
+            observations.shape[1:],
+            observations.dtype,
+            self._game(),
+            self._task(),
+            self._clips_rewards,
         )
 
         # A new name every time: any file here may belong to a save that is still needed.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from replay.core import frames
+from replay.core import frames, records
 from replay.disk import storage
 from replay.errors import DamagedFileError, SettingError
 
@@ -36,14 +36,12 @@ class Trajectory:
         return Trajectory(self.start + skip, {name: c[skip:] for name, c in self.columns.items()})
 
 
-Stretch = Trajectory
-
-
 class Layout(NamedTuple):
     observation_shape: tuple[int, ...]
     observation_dtype: np.dtype
     game: str | None = None
     task: str | None = None  # The game with its mode and difficulty, as `Runner.tasks` spells it.
+    clips_rewards: bool = False  # Whether the agent learned from these rewards clipped to ±1.
 
     def dtype_for(self, wanted: npt.DTypeLike) -> np.dtype:
         """The type to read as. Dopamine keeps vectors in float64, and a network takes any float."""
@@ -89,13 +87,14 @@ def write(path: Path, segment: Segment) -> str:
     columns = join_columns(segment.trajectories)
     tree = {
         "frames": frames.pack(columns.pop("observation")),
-        "columns": columns,
+        "columns": {name: records.split(column) for name, column in columns.items()},
         "starts": [trajectory.start for trajectory in segment.trajectories],
         "lengths": [len(trajectory) for trajectory in segment.trajectories],
         "observation_shape": list(segment.layout.observation_shape),
-        "observation_dtype": segment.layout.observation_dtype.name,
+        "observation_dtype": records.describe(segment.layout.observation_dtype),
         "game": segment.layout.game,
         "task": segment.layout.task,
+        "clips_rewards": segment.layout.clips_rewards,
     }
     return storage.save_tree(path, tree)
 
@@ -109,11 +108,14 @@ def read(path: Path, expected_checksum: str | None = None) -> Segment:
 
 
 def _from_tree(tree: storage.Tree) -> Segment:
-    columns = {"observation": frames.unpack(tree["frames"]), **tree["columns"]}
+    columns = {"observation": frames.unpack(tree["frames"])}
+    columns |= {name: records.join(column, 1) for name, column in tree["columns"].items()}
     ends = np.cumsum(tree["lengths"])
     trajectories = [
         Trajectory(start, {name: column[end - length : end] for name, column in columns.items()})
         for start, length, end in zip(tree["starts"], tree["lengths"], ends, strict=True)
     ]
-    shape, dtype = tuple(tree["observation_shape"]), np.dtype(tree["observation_dtype"])
-    return Segment(trajectories, Layout(shape, dtype, tree["game"], tree.get("task")))
+    shape, dtype = tuple(tree["observation_shape"]), records.described(tree["observation_dtype"])
+    return Segment(
+        trajectories, Layout(shape, dtype, **{n: tree[n] for n in Layout._fields[2:] if n in tree})
+    )

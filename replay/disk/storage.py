@@ -18,7 +18,7 @@ from replay.disk import folders
 from replay.errors import DamagedFileError, MissingFileError, UserError
 
 FORMAT_VERSION = 1  # Of a file that needs nothing newer.
-_NEWEST_FORMAT = 3
+NEWEST_FORMAT = 3
 
 # Nested dicts whose leaves are NumPy arrays or JSON values.
 Tree = dict[str, Any]
@@ -90,7 +90,11 @@ def write_npy(
     file: Any, shape: tuple[int, ...], dtype: npt.DTypeLike, pieces: Iterable[np.ndarray]
 ) -> None:
     """Writes an array a few rows at a time, so that it is never in memory whole."""
-    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+    header = {
+        "descr": np.lib.format.dtype_to_descr(np.dtype(dtype)),
+        "fortran_order": False,
+        "shape": shape,
+    }
     np.lib.format.write_array_header_1_0(file, header)
     for piece in pieces:
         file.write(piece.tobytes())
@@ -130,10 +134,10 @@ def read_bytes(path: Path) -> bytes:
 
 
 def require_known_format(path: Path, version: int) -> None:
-    if version > _NEWEST_FORMAT:
+    if version > NEWEST_FORMAT:
         raise UserError(
             f"{path} has format {version}, and this Levodopa reads up to format "
-            f"{_NEWEST_FORMAT}. Install a newer Levodopa."
+            f"{NEWEST_FORMAT}. Install a newer Levodopa."
         )
 
 
@@ -188,9 +192,9 @@ def load_tree(path: Path, expected_checksum: str | None = None) -> Tree:
 
 
 def read_header(path: Path) -> Tree:
-    """A saved tree's "checksum", and as "values" all of it but the arrays. Nothing is verified."""
+    """A saved tree's checksum, format_version and values, without its arrays. None is verified."""
     with _opened(path) as (_, header):
-        return {"checksum": header["checksum"], "values": header["values"]}
+        return {name: header[name] for name in ("checksum", "format_version", "values")}
 
 
 @contextlib.contextmanager

@@ -71,6 +71,8 @@ def _has_steps(trajectory: Trajectory) -> bool:
 def _write(shard: interchange.Shard, episodes: list[Trajectory], layout: Layout) -> None:
     columns = segments.join_columns(episodes)
     kinds, count = columns.pop("kind"), len(columns["action"])
+    if layout.clips_rewards:  # Dopamine clips a reward before it stores it.
+        columns["reward"] = columns["reward"].clip(-1, 1)
     frames = CompressedFrames(columns["observation"], *layout[:2])
     ends = np.cumsum([len(episode) for episode in episodes]) - 1
     stack_size = 1 + max(int((e.columns["kind"] == PADDING).sum()) for e in episodes)

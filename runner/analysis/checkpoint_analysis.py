@@ -53,7 +53,7 @@ class CheckpointAnalysis:
         self._features = FeatureAnalysis(run.agent, states, residual_gamma)
         # A Dopamine run has no file for its initial weights, so the agent's own stand in.
         has_all_files = all(run.checkpoints.values())
-        self._initial_weights = {} if has_all_files else run.agent.learner.weights()
+        self._initial_weights = {} if has_all_files else run.agent.weights()
         shown = dataclasses.asdict(method) if method else results.settings().get("plasticity")
         self._shown_method, self._plasticity_kind = shown, plasticity_kind(shown)
         self._digests: dict[int, str] = {}  # Of each chosen iteration's weights.
@@ -155,10 +155,10 @@ class CheckpointAnalysis:
             self._found[iteration] = CheckpointResult(problem)
             return
 
-        learner = self._run.agent.learner
-        learner.load_weights(weights)
+        agent = self._run.agent
+        agent.load_weights(weights)
         if iteration not in self._found or (keeps_matrix and not cache.has(MATRIX, digest)):
-            result, matrix = self._features.measure(learner.state.params)
+            result, matrix = self._features.measure(agent.learner.params)
             if keeps_matrix and matrix is not None:
                 cache.put(MATRIX, digest, {"matrix": matrix})
             cache.put(MEASURES, digest, vars(result))
@@ -166,7 +166,7 @@ class CheckpointAnalysis:
         if not (result := self._found[iteration]).problem:
             fit = cache.get(self._plasticity_kind, digest)
             if self._method and not fit:
-                fit = self._plasticity.measure(learner.state.params)
+                fit = self._plasticity.measure(agent.learner.params)
                 cache.put(self._plasticity_kind, digest, fit)
             result.measures |= fit or {}
 

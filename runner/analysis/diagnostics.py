@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from agents import Diagnostic, NetworkOutput, Transitions, seeds
-from agents.base_agent import BaseAgent
-from agents.config.settings import configurable
-from agents.learning import contract
+from agents.agent import BaseAgent
+from agents.core import contract
 from agents.networks.bound import network_weights
+from agents.settings import configurable
 from replay.disk.storage import Tree
 from replay.errors import SettingError
 from runner.analysis import measures
@@ -63,7 +63,7 @@ def measure(
     With `latest_steps`, the states of `feature_diagnostics` are among that many of the newest
     steps, which keeps them to one task.
     """
-    if not diagnostics or not (agent.dataset or agent.replay).count_transitions():
+    if not diagnostics or not (agent.executor.dataset or agent.replay).count_transitions():
         return {}
     seed = seeds.derive(agent.seed, seeds.Stream.DIAGNOSTICS, row["iteration"])
     found: dict[str, float] = {STATES_COLUMN: count or _DEFAULT_BATCH_SIZE}
@@ -85,14 +85,14 @@ def dry_run(agent: BaseAgent, diagnostics: Sequence[Diagnostic], count: int | No
 
 
 def _network(agent: BaseAgent) -> _Network:
-    return functools.partial(agent.inspect, agent.learner.state.params)
+    return functools.partial(agent.inspect, agent.learner.params)
 
 
 def _measure_features(
     agent: BaseAgent, count: int | None, rng: np.random.Generator, latest_steps: int | None
 ) -> dict[str, float]:
     """`feature_diagnostics` on distinct states, which go through the network a chunk at a time."""
-    network, replay = _network(agent), agent.dataset or agent.replay
+    network, replay = _network(agent), agent.executor.dataset or agent.replay
     if count is None:
         example = np.zeros((1, *agent.state_shape), agent.observation_dtype)
         count = measures.default_num_states(network(example).features.shape[1])
@@ -102,7 +102,7 @@ def _measure_features(
         return found
     chunks = np.split(indices, range(_CHUNK_STATES, len(indices), _CHUNK_STATES))
     states = (replay.sample_transition_batch(len(chunk), chunk).state for chunk in chunks)
-    is_bfloat16 = getattr(agent.learner.network, "compute_dtype", None) == "bfloat16"
+    is_bfloat16 = getattr(agent.module, "compute_dtype", None) == "bfloat16"
     return found | _feature_scalars(network, states, is_bfloat16=is_bfloat16)
 
 
@@ -114,7 +114,7 @@ def _draw_distinct(
         slots = agent.replay.latest_steps(latest_steps // agent.num_envs).ravel()
         valid = filter(agent.replay.is_valid_transition, rng.permutation(slots).tolist())
         return np.fromiter(itertools.islice(valid, count), np.int64)
-    replay = agent.dataset or agent.replay
+    replay = agent.executor.dataset or agent.replay
     count, drawn = min(count, replay.count_transitions()), np.zeros(0, np.int64)
     while len(drawn) < count:
         drawn = np.union1d(drawn, replay.draw_uniformly(count, rng))
@@ -146,7 +146,7 @@ def _call_each(
 ) -> dict[str, float]:
     found: dict[str, float] = {}
     for diagnostic in diagnostics:
-        values = diagnostic(_network(agent), network_weights(agent.learner.weights()), batch)
+        values = diagnostic(_network(agent), network_weights(agent.weights()), batch)
         name = contract.name_of(diagnostic)
         contract.require_scalars(values, name, taken=row.keys() | found.keys())
         require_new_names(values, name)

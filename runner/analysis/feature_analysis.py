@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from agents import EpsilonGreedyAgent
+from agents.agent import BaseAgent
 from agents.backend import xla
-from agents.base_agent import BaseAgent
 from runner.analysis import measures
 from runner.analysis.states import States
 
@@ -29,7 +30,7 @@ class CheckpointResult:
 def count_features(agent: BaseAgent) -> int:
     """The width d of the agent's penultimate layer."""
     state = np.zeros((1, *agent.state_shape), agent.observation_dtype)
-    return int(jax.eval_shape(agent.forward, agent.learner.state.params, state).features.shape[1])
+    return int(jax.eval_shape(agent.forward, agent.learner.params, state).features.shape[1])
 
 
 class FeatureAnalysis:
@@ -38,7 +39,7 @@ class FeatureAnalysis:
     def __init__(self, agent: BaseAgent, states: States, residual_gamma: float | None) -> None:
         self._states = states
         self._residual_gamma = residual_gamma
-        self._forward = xla.jit(functools.partial(_summarise, agent))
+        self._forward = agent.jit(functools.partial(_summarise, agent))
 
     def measure(self, params: Any) -> tuple[CheckpointResult, np.ndarray | None]:
         """The result, and the matrix [n, d] that it is of: the features or their TD residual."""
@@ -76,6 +77,7 @@ def _summarise(
     agent: BaseAgent, params: Any, states: jax.Array
 ) -> tuple[jax.Array, jax.Array, dict[str, jax.Array]]:
     """Features [B, d], action values [B, A], and each layer's total |activation| [1, U]."""
+    assert isinstance(agent, EpsilonGreedyAgent)
     output = agent.forward(params, states)
     activity = {
         layer: jnp.abs(values).reshape(-1, values.shape[-1]).sum(axis=0, keepdims=True)

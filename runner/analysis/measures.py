@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from agents.learning.interventions import dormant_units
+from agents.interventions.redo import dormant_units
 
 RANK_THRESHOLD = 1e-5
 DORMANCY_THRESHOLDS = (0.0, 0.1)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from agents.agent import BaseAgent
 from agents.backend import xla
-from agents.base_agent import BaseAgent
-from agents.config.settings import Count, Positive, PositiveCount, check_fields
 from agents.networks.bound import network_weights
+from agents.settings import Count, Positive, PositiveCount, check_fields
 from replay.disk.storage import Tree
 
 _FREQUENCY = 1e5  # So high that a state's target says nothing of its neighbour's.
@@ -39,14 +39,14 @@ class Plasticity:
         self._agent = agent
         self._states = states[: method.states]  # [n, *agent.state_shape]
         self._optimizer = optax.adam(method.learning_rate)
-        self._predict = xla.jit(self._predictions)
-        self._update = xla.jit(self._step)
+        self._predict = agent.jit(self._predictions)
+        self._update = agent.jit(self._step)
 
         rng, count = np.random.default_rng(method.seed), len(self._states)
-        fresh = agent.learner.fresh_params(rng)
+        fresh = agent.fresh_params(rng)
         self._tasks = []  # Each has targets [n, outputs] and batches [updates, B] of indices.
         for own in rng.spawn(method.targets):
-            outputs = self._on_all_states(agent.learner.fresh_params(own))
+            outputs = self._on_all_states(agent.fresh_params(own))
             batches = own.integers(count, size=(method.updates, _BATCH_SIZE))
             self._tasks.append((np.sin(_FREQUENCY * outputs), batches))
         # The error of the best constant prediction.

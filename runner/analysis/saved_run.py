@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from agents.base_agent import BaseAgent
+from agents.agent import BaseAgent
 from agents.networks.base import Network
 from replay.disk import storage
 from replay.disk.storage import Tree
@@ -119,7 +119,7 @@ class SavedRun:
 
     def describe_network(self) -> Tree:
         """The network's settings, which can change the features of the same weights."""
-        network = self.agent.learner.network
+        network = self.agent.module
         names = [name for name in network.__dataclass_fields__ if name not in ("parent", "name")]
         if isinstance(network, Network):  # A new option at its default must outdate no results.
             default = type(network)
@@ -228,7 +228,7 @@ def _open_levodopa_run(run: RunDirectory, flags: RunFlags) -> SavedRun:
         if flags.gin_files or flags.gin_bindings:
             config = resolved_config.resolve({})
             changed = config.changes_from(own) | config.without_effect
-            network = f"{type(agent.learner.network).__name__}."
+            network = f"{type(agent.module).__name__}."
             unused = _unused(
                 n
                 for n in changed
@@ -246,7 +246,7 @@ def _open_levodopa_run(run: RunDirectory, flags: RunFlags) -> SavedRun:
         checkpoints[BEFORE_TRAINING] = run.weights("init")
     if paths := [path for path in checkpoints.values() if path]:
         # Bindings that do not fit the weights must fail before anything is written.
-        agent.learner.load_weights(first_that_opens(_read_weights, paths))
+        agent.load_weights(first_that_opens(_read_weights, paths))
     divergence.warn(run)
     return SavedRun(
         run.root,
@@ -293,7 +293,7 @@ def _open_dopamine_run(folder: Path, flags: RunFlags) -> SavedRun:
             weights, flags.agent_name, game, num_actions, flags.seed
         )
         unused = _unused(bindings.names())
-        if getattr(agent.learner.network, "input_bounds", None):
+        if getattr(agent.module, "input_bounds", None):
             console.say(
                 f"Inputs are rescaled as in Dopamine's files for {game}. If the run's were not, "
                 "pass --gin_bindings=MLPNetwork.input_bounds=None."

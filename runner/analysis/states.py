@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from agents.base_agent import BaseAgent
+from agents.agent import BaseAgent
 from replay.core import frames
 from replay.core.frames import CompressedFrames
 from replay.disk import storage

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 import agents
-from agents.base_agent import BaseAgent
+from agents import ReplayAgent
+from agents.agent import BaseAgent
 from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.dopamine import safe_pickle
@@ -145,7 +146,9 @@ def _identify(
     weights: Tree, name: str | None, game: str | None, num_actions: int | None
 ) -> tuple[type[BaseAgent], int]:
     """The agent, and its network's outputs for each action."""
-    if name is not None and (name not in AGENT_NAMES or not AGENT_NAMES[name].has_target):
+    if name is not None and (
+        name not in AGENT_NAMES or not issubclass(AGENT_NAMES[name], ReplayAgent)
+    ):
         theirs = AGENT_NAMES.keys() - AGENTS.keys()
         raise SettingError(
             f"--agent_name is {name}, and must be one of {', '.join(sorted(theirs))}."

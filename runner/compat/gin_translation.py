@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from agents.config.settings import NonNegative, PositiveCount, check
+from agents.settings import NonNegative, PositiveCount, check
 from replay.errors import SettingError, suggestion
 from runner.compat import gin_batch_rl
 from runner.compat import gin_vocabulary as theirs

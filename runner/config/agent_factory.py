@@ -4,16 +4,20 @@ import warnings
 from collections.abc import Sequence
 from typing import Annotated, Any
 
+import gymnasium
 import numpy as np
+from ale_py.env import AtariEnv as AleEnv
 from gymnasium import spaces
 
-from agents.base_agent import BaseAgent
+from agents.agent import ATARI_FRAMES, BaseAgent
 from agents.changes import Changes
-from agents.config.settings import configurable
 from agents.networks import images
+from agents.settings import configurable
+from agents.spaces import Array
 from replay.errors import SettingError
-from runner.config import bindings, registry
+from runner.config import bindings, inheritance, registry
 from runner.config.agent_names import agent_class
+from runner.envs.atari_lib import AtariEnv
 from runner.envs.factory import EnvFactory
 
 _WIDEST_PIXEL_RANGE = 2**16  # A space with wider bounds means that it has none.
@@ -36,37 +40,36 @@ def create_agent(
         pixel_range = _stated_range(environment.observation_space)
     elif np.shape(pixel_range) != (2,) or not pixel_range[0] < pixel_range[1]:
         raise SettingError(f"create_agent.pixel_range is {pixel_range!r}, and must be (low, high).")
+    space = environment.observation_space
     given: dict[str, Any] = {
         "num_actions": int(environment.action_space.n),
-        "observation_shape": environment.observation_space.shape,
-        "observation_dtype": environment.observation_space.dtype,
+        "observation_shape": space.shape,
+        "observation_dtype": space.dtype,
         "num_envs": num_envs or getattr(environment, "num_envs", 1),
         "seed": seed,
         "pixel_range": pixel_range,
         "channels_first": channels_first,
     }
-    # A user's own constructor may not take the last two.
+    # An agent takes Atari's frames for Atari, so it is told only where that would mislead it.
+    is_atari = _is_atari(environment)
+    if is_atari not in (None, Array(space.shape, space.dtype) == ATARI_FRAMES):
+        given["is_atari"] = is_atari
+    # A user's own constructor may not take the last three.
     given = {name: value for name, value in given.items() if value is not None}
     agent = agent_class(agent_name)
+    inheritance.hand_down()  # Python may have defined a class, or made a binding, since loading.
     _warn_of_overridden(agent, given)
-    made = agent(**given)
-    _warn_of_uninherited(agent)
-    return made
+    return agent(**inheritance.for_unregistered(agent) | given)
 
 
-def _warn_of_uninherited(agent: type[BaseAgent]) -> None:
-    """Gin gives a class its bindings in its constructor, which a subclass may never call."""
-    for parent in filter(None, map(registry.name_of, agent.__mro__[1:])):
-        bound = bindings.of(parent)
-        own = registry.name_of(agent)
-        lost = sorted(bound.keys() - (bindings.of(own) if own else {}))
-        if lost and not bindings.was_called(parent):
-            warnings.warn(
-                f"{agent.__name__} has a constructor of its own, as a dataclass does, so it does "
-                f"not inherit what is bound to {parent}: {', '.join(lost)}. Bind them to "
-                f"{agent.__name__}, or write an __init__ that hands **settings on to super()'s.",
-                stacklevel=1,
-            )
+def _is_atari(environment: Any) -> bool | None:
+    """Whether the environment follows Atari's protocol, or None if only its spaces are known."""
+    if isinstance(environment, EnvFactory):
+        return environment.clips_rewards
+    first = getattr(environment, "envs", [environment])[0]
+    if isinstance(first, gymnasium.Env):
+        return isinstance(first.unwrapped, AtariEnv | AleEnv)
+    return getattr(environment, "is_atari", None)
 
 
 def _warn_of_overridden(agent: type[BaseAgent], given: dict[str, Any]) -> None:

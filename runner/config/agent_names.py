@@ -3,7 +3,7 @@
 from typing import Any
 
 import agents
-from agents.base_agent import BaseAgent
+from agents.agent import BaseAgent
 from replay.errors import SettingError, suggestion
 
 AGENTS: dict[str, type[BaseAgent]] = {

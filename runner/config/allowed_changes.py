@@ -7,17 +7,9 @@ from collections.abc import Mapping
 from flax import linen as nn
 
 from agents import changes
-from agents.base_agent import BaseAgent
+from agents.agent import BaseAgent
 from agents.changes import Changes
 from runner.config import plan, registry  # noqa: F401, as `plan` registers the Runner's settings.
-
-# The marks of parameters under agents/ whose annotations do not carry one.
-_AGENTS_MARKS = {
-    **dict.fromkeys(("network", "stack_size", "num_atoms", "vmin", "vmax"), Changes.NEVER),
-    **dict.fromkeys(("replay_scheme", "rollout_length", "replay_capacity", "name"), Changes.NEVER),
-    **dict.fromkeys(("dropout", "compute_dtype"), Changes.ON_FORK),
-    **dict.fromkeys(("rate_after_annealing", "deterministic", "tf32"), Changes.ON_RESUME),
-}
 
 
 def of(setting: str, settings: Mapping[str, str]) -> Changes:
@@ -60,8 +52,4 @@ def _mark(full_name: str, parameter: str) -> Changes | None:
     for parent in getattr(target, "__mro__", ()):
         if (mark := changes.mark_of(inspect.get_annotations(parent).get(parameter))) is not None:
             return mark
-    is_agents = any(
-        name.startswith("agents.") and parameter in registry.parameters(name)
-        for name in registry.lineage(full_name)
-    )
-    return _AGENTS_MARKS.get(parameter) if is_agents else None
+    return None

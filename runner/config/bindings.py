@@ -8,7 +8,7 @@ from typing import Any
 
 import gin
 
-from agents.config import gin_state
+from agents.backend import gin_state
 from runner.config import registry
 
 bound = gin_state.bound
@@ -29,9 +29,15 @@ class Origin:
     )
     stored_runs: tuple[Path, ...] = ()  # The runs whose settings were loaded.
     trust_code: bool = False  # Whether the user allows those runs to bring code of their own.
+    # (scope, "Agent" or "Network", parameter) -> the value that is bound for all subclasses.
+    on_bases: dict[tuple[str, str, str], Any] = dataclasses.field(default_factory=dict)
+    # (scope, full name, parameter) -> the base class that it was inherited from, and the value.
+    handed_down: dict[tuple[str, str, str], tuple[str, Any]] = dataclasses.field(
+        default_factory=dict
+    )
 
     def copy(self) -> "Origin":
-        tables = {"imports": dict(self.imports), "from_presets": dict(self.from_presets)}
+        tables = {name: dict(v) for name, v in vars(self).items() if isinstance(v, dict)}
         return dataclasses.replace(self, **tables)  # type: ignore[arg-type]
 
 
@@ -90,7 +96,8 @@ def names() -> list[str]:
 def is_bound(setting: str) -> bool:
     """Whether a binding reaches the setting: its own, an outer scope's or a base class's."""
     scope, owner, parameter = registry.split(setting)
-    owners = registry.lineage(registry.matches(owner)[0])
+    full_name = registry.matches(owner)[0]
+    owners = registry.lineage(full_name) if registry.inherits_bindings(full_name) else [full_name]
     return any(parameter in of(f"{scope}/{name}".lstrip("/")) for name in owners)
 
 
@@ -104,7 +111,3 @@ def preset_of(setting: str) -> str | None:
             preset, given = origin.from_presets.get((*key, parameter), (None, None))
             return preset if bound[key][parameter] is given else None
     return None
-
-
-def was_called(name: str) -> bool:
-    return any(called in registry.matches(name) for _, called in list(used))

@@ -6,7 +6,7 @@ from typing import Any
 import gin
 
 from replay.errors import SettingError, suggestion
-from runner.config import bindings, gin_statements, registry
+from runner.config import bindings, gin_statements, inheritance, registry
 from runner.config.gin_statements import Binding, Macro, Reference, located, replace_names
 
 Hint = Callable[[str], str]  # Advice on a name that nothing has, or "".
@@ -17,6 +17,7 @@ def bind_all(statements: Sequence[Binding], hint: Hint = lambda name: "") -> Non
     for binding in statements:
         with located(binding.where):
             _bind(binding, macros, hint)
+    inheritance.hand_down()
 
 
 def _bind(binding: Binding, macros: list[str], hint: Hint) -> None:
@@ -24,11 +25,16 @@ def _bind(binding: Binding, macros: list[str], hint: Hint) -> None:
     if not binding.parameter:
         gin.bind_parameter((binding.name, registry.MACRO, "value"), value)
         return
-    full_name, parameter = _full_name(binding.owner, hint), binding.parameter
+    is_base, parameter = inheritance.is_base(binding.owner), binding.parameter
+    full_name = binding.owner if is_base else _full_name(binding.owner, hint)
     key = (binding.scope, full_name, parameter)
     bindings.origin.from_presets.pop(key, None)
+    bindings.origin.handed_down.pop(key, None)
     if binding.file and binding.file.resolve().is_relative_to(gin_statements.PACKAGED_CONFIGS):
         bindings.origin.from_presets[key] = (binding.file.name, value)
+    if is_base:
+        inheritance.bind_to_base(*key, value)
+        return
     try:
         gin.bind_parameter(key, value)
     except ValueError:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import gin
 
 from agents.changes import Changes, without_mark
-from agents.config.settings import Count, NonNegative, Number, PositiveCount, check
+from agents.settings import Count, NonNegative, Number, PositiveCount, check
 from runner.envs.atari_lib import create_atari_environment
 
 Schedule = Literal["continuous_train_and_eval", "continuous_train"]

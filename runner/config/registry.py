@@ -26,9 +26,14 @@ def short_name(full_name: str) -> str:
     return str(config._REGISTRY.minimal_selector(full_name))
 
 
+def full_names() -> list[str]:
+    """The full names of all configurables but gin's own."""
+    return [name for name, _ in config._REGISTRY.items() if not name.startswith("gin.")]
+
+
 def all_names() -> list[str]:
     """The short names of all configurables but gin's own."""
-    return [short_name(name) for name, _ in config._REGISTRY.items() if not name.startswith("gin.")]
+    return list(map(short_name, full_names()))
 
 
 def name_of(value: Any) -> str | None:

@@ -68,11 +68,18 @@ def resolve(overrides: Mapping[str, Any]) -> ResolvedConfig:
     for name, value in overrides.items():
         resolver.override(name, value)
 
+    handed_down, on_bases = bindings.origin.handed_down, bindings.origin.on_bases
+    given = {(*key, p): v for key, values in bindings.bound.items() for p, v in values.items()}
+    effective = {
+        (scope, name, parameter)
+        for scope, name, parameter in given
+        if any(n == name and _is_within(s, scope) for s, n in resolver.seen)
+    }
+    effective |= {(s, handed_down[s, n, p][0], p) for s, n, p in effective & handed_down.keys()}
     without_effect = {
         scope if name == registry.MACRO else f"{_owner(scope, name)}.{parameter}": as_text(value)
-        for (scope, name), parameters in bindings.bound.items()
-        for parameter, value in parameters.items()
-        if not any(n == name and _is_within(s, scope) for s, n in resolver.seen)
+        for (scope, name, parameter), value in (given | on_bases).items()
+        if (scope, name, parameter) not in effective | handed_down.keys()
     }
     without_effect = {name: text for name, text in without_effect.items() if name not in overrides}
     values = dict(sorted(resolver.values.items(), key=lambda item: item[0].lower().rsplit(".", 1)))
@@ -168,7 +175,8 @@ def _is_within(scope: str, outer: str) -> bool:
 
 
 def _owner(scope: str, name: str) -> str:
-    return f"{scope}/{registry.short_name(name)}".lstrip("/")
+    is_base = "." not in name and not registry.matches(name)
+    return f"{scope}/{name if is_base else registry.short_name(name)}".lstrip("/")
 
 
 def whole_number(text: str) -> int:

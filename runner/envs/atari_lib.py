@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-from agents.config.settings import Count, PositiveCount, Range, configurable
+from agents.settings import Count, PositiveCount, Range, configurable
 from replay.errors import UserError
 from runner.envs import tasks
 from runner.envs.emulators import FRAME_SIZE, AtariProtocol, Emulators

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from agents.acting.chunks import Outcome
+from agents.core.chunks import Outcome
 
 # `AtariVectorEnv.xla()` wraps the same handlers, but needs chex and ties a program to one set of
 # emulators.

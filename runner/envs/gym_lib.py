@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium
 
-from agents.config.settings import configurable
+from agents.settings import configurable
 from replay.errors import SettingError, suggestion
 from runner.envs import tasks
 from runner.envs.host import wrappers

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space, spaces
 
-from agents.config.settings import configurable
+from agents.settings import configurable
 from replay.errors import SettingError, UserError
 from runner.envs import gym_lib, tasks
 from runner.envs.host import observations

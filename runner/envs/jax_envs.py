@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from agents.acting.chunks import Chunk, Outcome
+from agents.core.chunks import Chunk, Outcome
 from replay.disk.storage import Tree
 from runner.envs.vector import OWN_INFO, StepResult
 

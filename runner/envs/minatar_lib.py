@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from agents.config.settings import Fraction, configurable
+from agents.settings import Fraction, configurable
 from replay.errors import SettingError, extra, suggestion
 from runner.envs import tasks
 from runner.envs.jax_envs import JaxEnv, Transition

@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 import gymnasium
 import numpy as np
 
-from agents.acting.chunks import Chunk, CompiledStep
+from agents.core.chunks import Chunk, CompiledStep
 from replay.disk.storage import Tree
 from replay.errors import SettingError
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from agents.base_agent import BaseAgent
+from agents.agent import BaseAgent
 from agents.changes import Changes
 from agents.networks import images
 from replay.disk import storage
@@ -174,7 +174,7 @@ def load_agent(
     weights = read_weights(run, iteration, must_be_finite=False)
     with configured_as(run, trust_code=trust_code):
         agent = build_agent(run)
-    agent.learner.load_weights(weights["params"], weights.get("acting"))
+    agent.load_weights(weights["params"], weights.get("acting"))
     agent.eval_mode = True
     return agent
 

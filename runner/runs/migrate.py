@@ -16,14 +16,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from agents import saves
+from agents.agent import BaseAgent
 from agents.networks.images import has_channels_first
+from agents.stores.staged import InFlight
+from replay.circular_replay_buffer import ReplayBuffer
 from replay.disk import storage
+from replay.disk.archive import ReplayArchive
 from replay.disk.storage import Tree
 from replay.errors import UserError
 from runner.config import registry
 from runner.config.gin_statements import Binding, Import, Reference, Statement, replace_names
 
-FORMAT = 3  # Of run.json and of state files.
+FORMAT = storage.NEWEST_FORMAT  # Of run.json and of state files.
 REVISION = 3  # Of the defaults and presets, in run.json. A release that adds to CHANGES raises it.
 
 
@@ -59,12 +64,21 @@ def _plays_seaquest(description: Tree) -> bool:
     return "Seaquest-MinAtar" in (protocol["game"], *(protocol.get("tasks") or ()))
 
 
+def _has_no_weight_counts(description: Tree) -> bool:
+    return description["settings"].get("create_optimizer.count_per") != "'weight'"
+
+
+def _left_out_steps(description: Tree) -> bool:
+    """Whether the run had n-step returns outside Atari, which skipped steps at a truncation."""
+    horizons = (text for name, text in description["settings"].items() if "update_horizon" in name)
+    return "rom_md5" not in description["protocol"] and not set(horizons) <= {"1", "None"}
+
+
 # A run stores every setting, and a resume keeps those that nothing binds. So a changed default
 # needs an entry only if older runs lack the setting, and a changed preset always needs one.
 CHANGES = [
     Change("create_agent.pixel_range", "(0, 255)", matters=_may_scale_otherwise),
     Change("create_agent.channels_first", "False", matters=_may_have_channels_first),
-    Change("Resets.keep_count", "True"),
     Change("create_optimizer.count_per", "'optimizer'", "dqn_resets.gin"),
     Change("ReDo.period", "1000", "dqn_redo.gin"),
     Change("ReDo.batch_size", "64", "dqn_redo.gin"),
@@ -84,9 +98,11 @@ CHANGES = [
     Change("Runner.evaluate_every", "1", "quick.gin", revision=3),
     Change("Runner.evaluation_episodes", "None", "quick.gin", revision=3),
     Change("Runner.num_eval_envs", "None", "quick.gin", revision=3),
+    Change("ReDo.keep_adam_count", "True", matters=_has_no_weight_counts, revision=3),
+    Change("ReplayAgent.short_returns", "False", matters=_left_out_steps, revision=3),
 ]
 # Settings that stored runs name and that no longer exist, such as "Owner.parameter".
-REMOVED: set[str] = set()
+REMOVED = {"Resets.keep_count"}
 
 # A name starts with its module where the user had a configurable of the same name.
 _RELEASED_SELECTOR = re.compile(
@@ -112,7 +128,9 @@ def _changes_since(description: Tree) -> Iterator[tuple[str, Change]]:
         changed, parameter = change.binding.rsplit(".", 1)
         if change.revision > description["settings_revision"]:
             for owner in owners:
-                if changed in (owner, owner.rsplit("/", 1)[-1]) and change.matters(description):
+                names = [owner, owner.rsplit("/", 1)[-1]]
+                names += ["ReplayAgent"] * (f"{owner}.double_dqn" in description["settings"])
+                if changed in names and change.matters(description):
                     yield f"{owner}.{parameter}", change
 
 
@@ -210,7 +228,99 @@ def upgraded_save(state: Tree, description: Callable[[], Tree]) -> Tree:
     state.setdefault("interventions", {"step": state["agent"]["training_steps"], "memories": {}})
     for phase in ("training", "evaluation"):
         state[phase].setdefault("parts", {})
-    return {"first_step": 0, "other_evaluations": {}, "dataset": None, "fork": None} | state
+    added: Tree = {"first_step": 0, "other_evaluations": {}, "dataset": None, "fork": None}
+    return added | {"env_statistics": {}} | state
+
+
+def agent_state(saved: Tree, agent: BaseAgent, segments: ReplayArchive | None) -> Tree:
+    """An agent's part of a save as today's, for that agent to load with the replay in `segments`.
+
+    Its "training_steps", "learner" and "replay" can be read without this.
+    """
+    if "trainer" not in saved:
+        return saved
+    trainer, layout = saved["trainer"], saved["replay_layout"]
+    is_rollout = layout["replay_scheme"] == "rollout"
+    upgraded = {"replay_start": 0, "exploration_start": 0} | saved
+    upgraded |= {
+        "replay_layout": layout | ({"replay_scheme": "uniform"} if is_rollout else {}),
+        "replay": saved["replay"] and _replay(saved["replay"]),
+        "done_by": trainer.get("step", 0),
+        "updates": trainer["updates"],
+        "annealed_from": trainer.get("annealed_from", 0),
+        "metrics": _metrics(trainer),
+        "training_actor": _actor(saved["training_actor"], agent, agent.executor.state.actor.key),
+        "evaluation_actor": _actor(saved["evaluation_actor"], agent, agent.evaluator.actor.key),
+    }
+    store = (
+        {name: trainer["in_flight"][name] for name in InFlight._fields}
+        if trainer.get("in_flight")
+        else {}
+    )
+    if source := trainer.get("source"):
+        store = {
+            "extras": source["outputs"],
+            "truncated": source["ends"],
+            "end_values": source["end_values"],
+        }
+    elif len(trainer.get("slots", ())) and segments and saved["replay"]:
+        replay = saves.restored_replay(agent, upgraded, segments)
+        store = _rollout(trainer["slots"], replay, agent, saved["learner"]["online"])
+    del upgraded["trainer"]
+    return upgraded | {"store": store}
+
+
+def upgraded_collection(state: Tree, agent: BaseAgent) -> Tree:
+    """The state file of `runner.collect` as today's."""
+    if "latest_frames" not in state["actor"]:
+        return state
+    actor = _actor(state["actor"], agent, agent.evaluator.actor.key)
+    return state | {"actor": actor, "replay": _replay(state["replay"])}
+
+
+def _replay(saved: Tree) -> Tree:
+    return saved | {"buffer": {"forgotten": 0} | saved["buffer"]}
+
+
+def _metrics(trainer: Tree) -> Tree:
+    """Format 1 added the metrics of each update one update late."""
+    late = (trainer.get("in_flight") or {}).get("metrics") or {}
+    totals = trainer["metric_sums"]
+    return {
+        "count": trainer["metric_count"] + bool(late),
+        "totals": totals | {name: totals.get(name, 0) + value for name, value in late.items()},
+        "errors": trainer.get("metric_errors", {}),
+    }
+
+
+def _actor(saved: Tree, agent: BaseAgent, own_key: Any) -> Tree:
+    """Format 1 acted with NumPy's generator, and so has no key."""
+    actor, frames = {"key": np.array(saved.get("key", own_key))}, saved["latest_frames"]
+    if not len(frames):
+        return actor
+    frames = frames.astype(jax.dtypes.canonicalize_dtype(frames.dtype))
+    stacks = np.zeros((len(frames), agent.stack_size or 1, *frames.shape[1:]), frames.dtype)
+    if saved["stacks"].shape == stacks.shape:
+        stacks[:] = saved["stacks"]
+    ended = np.zeros(len(frames), bool)  # The stacks of ended episodes were saved blank.
+    return actor | {"frames": frames, "stacks": stacks, "carry": {}, "ended": ended}
+
+
+def _rollout(slots: np.ndarray, replay: ReplayBuffer, agent: BaseAgent, params: Tree) -> Tree:
+    """Format 1's steps in `slots` [T, N] kept no outputs, and were to get those of `params`."""
+    batch = replay.sample_transition_batch(slots.size, slots.ravel())
+    cursors = [replay.cursor(env) for env in range(slots.shape[1])]
+    # A row between two steps is padding or a last observation, so an episode ended there.
+    gaps = np.diff(np.vstack([slots, cursors]), axis=0) - 1
+    is_cut = gaps % (replay.replay_capacity // slots.shape[1]) != 0
+    is_cut &= batch.terminal.reshape(slots.shape) == 0
+    outputs = agent.inspect(params, batch.state).outputs
+    values = agent.state_values(agent.inspect(params, batch.next_state).outputs)
+    return {
+        "extras": outputs.reshape(*slots.shape, *outputs.shape[1:]),
+        "truncated": is_cut,
+        "end_values": np.where(is_cut, np.reshape(values, slots.shape), 0),
+    }
 
 
 # Runs that trained on after diverging

@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from agents.base_agent import BaseAgent
+from agents.agent import BaseAgent
 from replay.dopamine import shards
 from replay.errors import MissingFileError, SettingError
 from runner.envs.game_names import find_game, same_game

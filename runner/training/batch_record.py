@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from agents.base_agent import FROM_ENVIRONMENT, BaseAgent
+from agents.agent import BaseAgent
 from agents.networks.base import SET_BY_AGENT
 from replay.disk import storage
 from replay.disk.storage import Tree
@@ -130,9 +130,7 @@ class BatchRecord:
     def _save_weights(self, name: int | str, iteration: int, step: int) -> None:
         if self._saves_weights:
             position = {"iteration": iteration, "agent_steps": step}
-            storage.save_tree(
-                self._run.weights(name), self._agent.learner.playing_weights() | position
-            )
+            storage.save_tree(self._run.weights(name), self._agent.playing_weights() | position)
 
     def _describe(self) -> None:
         plan = self._plan | {"seed": self._description["seed"]}
@@ -164,8 +162,8 @@ def _settings(agent: Any) -> dict[str, str]:
     settings |= {
         f"create_agent.{n}": as_text(getattr(agent, n)) for n in ("pixel_range", "channels_first")
     }
-    network = agent.learner.network
-    settings |= _fields(agent, FROM_ENVIRONMENT) | _fields(network, SET_BY_AGENT)
+    network = agent.module
+    settings |= _fields(agent, BaseAgent._not_bindable) | _fields(network, SET_BY_AGENT)
     if owner := registry.name_of(kind):  # What was passed may be a partial.
         settings[f"{owner}.network"] = as_text(type(network))
     for part in re.findall(r"(?m)^@(\S+)$", "\n".join(settings.values())):

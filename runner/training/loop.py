@@ -1,18 +1,29 @@
-"""The one loop. Training, evaluation and recording differ only in when they stop."""
+"""The one loop. Training, evaluation and collection differ only in when they stop."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 
-from agents import Agent
+from agents import Agent, Step
+from agents.agent import BaseAgent
 from agents.backend.stopwatch import Stopwatch
+from agents.core.acting import TimeStep
+from agents.core.chunks import Limits
+from agents.stores.host_replay import steps_between
 from replay.disk.storage import Tree
 from runner.envs.vector import OWN_INFO, UNNORMALIZED_REWARD, Info, episode_ends, named_scalars
 from runner.output import console
-from runner.training.chunking import Chunking
 from runner.training.stop_rules import FinalInfos
+
+_CHUNK_SECONDS = 0.25  # Signals, saves and the progress display wait for a chunk's end.
+
+# Takes steps [T, N] whose observations are single frames, and the frames [N] that they led to.
+Recorder = Callable[[Step, Any], None]
 
 
 class StopRule(Protocol):
@@ -24,58 +35,85 @@ class StopRule(Protocol):
         """Whether the agent is in `eval_mode`. Its unfinished episodes are then cut at the end."""
 
     def steps_left(self, num_envs: int) -> float:
-        """The agent steps after which it could finish, if no episode ends."""
+        """The agent steps after which the rule could be met, if no episode ends."""
 
     @property
     def awaits_an_end(self) -> bool:
-        """Whether an episode's end could finish it."""
+        """Whether an episode's end could meet the rule."""
 
     def record(
         self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray, steps: int
     ) -> None:
-        """Takes each environment's episode so far, all [N], after so many agent `steps`."""
+        """Takes each environment's episode so far, all [N], after so many more agent `steps`."""
 
     def record_infos(self, infos: FinalInfos) -> None:
-        """Takes the last infos of the episodes that the next `record` ends, if they have any."""
+        """Takes the last infos of the episodes that the next `record` will end."""
+
+
+class _Results(NamedTuple):
+    """What T steps of N environments gave. T is 1 where the host takes each step."""
+
+    scores: np.ndarray  # [T, N]: the rewards as they count towards a return.
+    ended: np.ndarray  # bool [T, N]: the game is over, or was truncated.
+    info: Callable[[int, int], Info]  # The environment's own, at a step and an environment.
 
 
 class Loop:
-    """Steps an agent through N environments. Episodes carry over from one `run` to the next."""
+    """Steps an agent through N environments. Episodes carry over from one `run` to the next.
+
+    With `chunk_steps`, a `BaseAgent` plays up to so many vector steps in one dispatch, where the
+    environments allow it. `until_needed` gives the agent steps after which the caller needs a turn.
+    """
 
     def __init__(
         self,
-        env: Any,  # A `VectorEnv`, and a `RunEnv` if it is to be saved.
+        env: Any,  # A `VectorEnv`. To be saved or to play chunks, it must be a `RunEnv`.
         agent: Agent,
         max_episode_len: int | None,
+        *,
         stopwatch: Stopwatch | None = None,
-        chunking: Chunking | None = None,
+        chunk_steps: int = 0,
+        until_needed: Callable[[], float] = lambda: math.inf,
+        learns: bool = True,
+        recorder: Recorder | None = None,
     ) -> None:
+        self._env, self._agent, self._cap = env, agent, max_episode_len or np.inf
         self._stopwatch = stopwatch or Stopwatch()
-        self._env = env
-        self._agent = agent
-        self._max_episode_len = max_episode_len or np.inf
-        self._chunking = chunking
-        self.observations: Sequence[Any] | None = None  # None until the first reset.
+        self._chunk_steps, self._until_needed = chunk_steps, until_needed
+        self._learns, self._recorder = learns, recorder
+        self._affordable_steps, self._has_seen_updates = 1.0, False
+        self.observations: Any = None  # None until the first reset.
         self.returns = np.zeros(env.num_envs)
         self.lengths = np.zeros(env.num_envs, np.int64)
 
     def run(self, rule: StopRule) -> Iterator[None]:
         """Yields after each step or chunk, when nothing is half done and all can be saved."""
-        previous_mode = getattr(self._agent, "eval_mode", False)
-        self._agent.eval_mode = rule.evaluates
+        agent: Any = self._agent
+        previous_mode = getattr(agent, "eval_mode", False)
+        agent.eval_mode = rule.evaluates or not self._learns
         try:
-            chunking = self._chunking if self._chunking and self._chunking.is_possible else None
+            in_chunks = bool(self._chunk_steps and self._env.compiled() and agent.plays_chunks)
             while not rule.finished:
                 if self.observations is None:
                     self._reset(None)
-                ended = self._play_chunk(chunking, rule) if chunking else self._step(rule)
-                if rule.evaluates and rule.finished:
+                first = agent.spaces.frames(self.observations) if self._recorder else None
+                actions, seen, results = self._play_chunk(rule) if in_chunks else self._step()
+                ended = self._account(results, rule)
+                if is_last := rule.evaluates and rule.finished:
+                    seen.truncated[-1] = True
+                if not in_chunks:
+                    agent.batch_observe(*(column[0] for column in seen))
+                elif is_last:
+                    agent.evaluator.feed.cut()
+                if self._recorder:
+                    self._record(first, actions, seen, in_chunks)
+                if is_last:
                     self.observations = None
                 elif ended.any():
                     self._reset(ended)
                 yield
         finally:
-            self._agent.eval_mode = previous_mode
+            agent.eval_mode = previous_mode
 
     def state(self) -> Tree | None:
         """The games that are under way, if any are."""
@@ -84,7 +122,7 @@ class Loop:
         return {"env": self._env.state(), "returns": self.returns, "lengths": self.lengths}
 
     def restore(self, games: Tree) -> bool:
-        """False if the environments did not repeat those games. They then start again."""
+        """Returns False if the environments did not repeat those games. They then start again."""
         done = 0.0
 
         def on_progress(fraction: float) -> None:
@@ -104,58 +142,75 @@ class Loop:
             self.observations = self._env.reset() if ended is None else self._env.reset(~ended)
         self.returns[ended], self.lengths[ended] = 0, 0
 
-    def _step(self, rule: StopRule) -> np.ndarray:
-        """Takes one step on the host. Returns bool [N]: the episodes that ended."""
-        assert self.observations is not None
+    def _step(self) -> tuple[Sequence[Any], TimeStep, _Results]:
+        """Takes one step on the host. The agent has yet to observe it."""
         actions = self._agent.batch_act(self.observations)
         with self._stopwatch("emulator"):
             self.observations, rewards, dones, infos = self._env.step(actions)
         paid = zip(infos, rewards, strict=True)
-        self.returns += [info.get(UNNORMALIZED_REWARD, reward) for info, reward in paid]
-        self.lengths += 1
-
+        scores = np.array([[info.get(UNNORMALIZED_REWARD, reward) for info, reward in paid]], float)
         game_over, truncated = episode_ends(dones, infos)
-        resets = truncated | (self.lengths >= self._max_episode_len)
-        ended = game_over | resets
-        _record_infos(rule, {env: infos[env].get(OWN_INFO, {}) for env in np.flatnonzero(ended)})
-        rule.record(self.returns, self.lengths, ended, len(ended))
-        is_last = rule.evaluates and rule.finished
-        self._agent.batch_observe(
-            self.observations, rewards, np.array(dones, bool), resets | is_last
+        truncated |= self.lengths + 1 >= self._cap
+        seen = TimeStep([self.observations], [rewards], [np.array(dones, bool)], truncated[None])
+        ended = (game_over | truncated)[None]
+        return [actions], seen, _Results(scores, ended, lambda _, env: infos[env].get(OWN_INFO, {}))
+
+    def _play_chunk(self, rule: StopRule) -> tuple[Any, TimeStep, _Results]:
+        """Takes many steps in one dispatch.
+
+        The length goes by the clock, which is harmless as it never changes the result.
+        """
+        agent, count = self._agent, len(self.lengths)
+        assert isinstance(agent, BaseAgent)
+        # A dataset is written between chunks, so one may fill only a part of the replay.
+        room = agent.replay_size.replay_capacity // count // (4 * ((agent.stack_size or 1) + 1))
+        wanted = min(rule.steps_left(count), self._until_needed()) / count
+        length = max(math.ceil(min(wanted, self._chunk_steps, room, self._affordable_steps)), 1)
+        limits = Limits(length, self._cap - self.lengths, self._cap, rule.awaits_an_end)
+
+        started, (env_step, env_state) = time.perf_counter(), self._env.compiled()
+        chunk = agent.play_chunk(self.observations, env_step, env_state, limits)
+        affordable = _CHUNK_SECONDS * chunk.length / (time.perf_counter() - started)
+        self._affordable_steps = min(2 * self._affordable_steps, affordable)
+        if not self._has_seen_updates and agent.updates:  # The warm-up's pace says nothing now.
+            self._affordable_steps, self._has_seen_updates = 1.0, True
+
+        self._env.played(chunk)
+        actions, seen, game_over, info, _ = chunk.played
+        self.observations = jax.tree.map(lambda frames: frames[-1], seen.observation)
+        return (
+            actions,
+            seen._replace(truncated=seen.truncated.copy()),
+            _Results(
+                seen.reward,
+                game_over | seen.truncated,
+                lambda t, env: {name: values[t, env] for name, values in info.items()},
+            ),
         )
-        return ended
 
-    def _play_chunk(self, chunking: Chunking, rule: StopRule) -> np.ndarray:
-        """Takes many steps in one dispatch. Returns bool [N]: the episodes that the last ended."""
-        assert self.observations is not None
-        cap, count = self._max_episode_len, len(self.lengths)
-        limits = (rule.steps_left(count), cap - self.lengths, cap, rule.awaits_an_end)
-        chunk = chunking.play(self.observations, *limits)
-        self.observations, rewards = chunk.steps.frames[-1], chunk.steps.rewards
-
-        ends = chunk.game_over | chunk.steps.truncations
-        stops = [*(np.flatnonzero(ends[:-1].any(axis=1)) + 1).tolist(), chunk.length]
+    def _account(self, results: _Results, rule: StopRule) -> np.ndarray:
+        """Adds steps to their episodes, and tells the rule. Returns what the last step ended."""
+        scores, ended, info = results
+        stops = [*(np.flatnonzero(ended[:-1].any(axis=1)) + 1).tolist(), len(ended)]
         for start, stop in itertools.pairwise([0, *stops]):
-            # Added in order, so that no rounding depends on where a chunk ends.
-            self.returns[:] = np.vstack([self.returns, rewards[start:stop]]).cumsum(axis=0)[-1]
+            if start:  # These games have restarted by themselves.
+                self.returns[ended[start - 1]] = self.lengths[ended[start - 1]] = 0
+            for row in scores[start:stop]:  # In order, so that no rounding depends on the chunks.
+                self.returns += row
             self.lengths += stop - start
-            ended: np.ndarray = ends[stop - 1]
-            last = {name: values[stop - 1] for name, values in chunk.info.items()}
-            _record_infos(
-                rule, {env: {n: x[env] for n, x in last.items()} for env in np.flatnonzero(ended)}
-            )
-            rule.record(self.returns, self.lengths, ended, (stop - start) * count)
-            if stop < chunk.length:  # These games have restarted by themselves.
-                self.returns[ended], self.lengths[ended] = 0, 0
-        if rule.evaluates and rule.finished:
-            chunking.end_evaluation()
-        return ended
+            infos = {env: info(stop - 1, env) for env in np.flatnonzero(ended[stop - 1]).tolist()}
+            if scalars := {env: _finite_scalars(each) for env, each in infos.items() if each}:
+                rule.record_infos(scalars)
+            rule.record(self.returns, self.lengths, ended[stop - 1], ended[start:stop].size)
+        return ended[-1]
 
-
-def _record_infos(rule: StopRule, infos: dict[Any, Info]) -> None:
-    """Hands the rule the finite scalars in the last infos of some environments' episodes."""
-    if scalars := {int(env): _finite_scalars(info) for env, info in infos.items() if info}:
-        rule.record_infos(scalars)
+    def _record(self, first: Any, actions: Any, seen: TimeStep, in_chunks: bool) -> None:
+        assert self._recorder and isinstance(self._agent, BaseAgent)
+        if not in_chunks:
+            frames = self._agent.spaces.frames(seen.observation[0])
+            actions, frames = jax.tree.map(lambda row: row[None], (actions[0], frames))
+            seen = TimeStep(frames, *map(np.array, seen[1:]))
+        self._recorder(*steps_between(first, actions, *seen))
 
 
 def _finite_scalars(info: Info) -> dict[str, float]:

@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from agents import ReplayAgent, seeds
-from agents.base_agent import BaseAgent
-from agents.config.settings import PositiveCount, Share, configurable
+from agents import OffPolicyAgent, seeds
+from agents.agent import BaseAgent
+from agents.core.update import steps_ahead
+from agents.settings import PositiveCount, Share, configurable
 from replay.disk.segments import Layout
 from replay.disk.storage import Tree
 from replay.dopamine import segment_shards, shards
@@ -22,7 +23,6 @@ from runner.config import bindings, flag_bindings
 from runner.config.plan import Plan
 from runner.envs.emulators import AtariProtocol
 from runner.envs.factory import EnvFactory
-from runner.envs.game_names import find_game
 from runner.output import console
 from runner.runs import dataset, divergence, replay_folder
 from runner.runs.replay_folder import ReplayChoice
@@ -38,7 +38,7 @@ _FREE_IN_EVALUATION = ("terminal_on_life_loss", "max_start_noops")
 
 @configurable(fixed=("agent", "path", "game"))
 class OfflineData:
-    """A fixed dataset, as a run's `Experience`. Creating it refuses missing and damaged files.
+    """The fixed dataset of an offline run. Creating it refuses missing and damaged files.
 
     Each iteration draws `num_buffers` shards, and uses the leading `fraction` of each.
     `run_number` picks a run where the path is a dataset of several.
@@ -54,7 +54,7 @@ class OfflineData:
         run_number: int | str = 1,
         shards: Sequence[int] | None = None,  # The Dopamine shards to train on. None means all.
     ) -> None:
-        if not isinstance(agent, ReplayAgent):
+        if not isinstance(agent, OffPolicyAgent):
             raise SettingError(
                 f"{type(agent).__name__} needs its own latest steps, so it cannot train offline."
             )
@@ -62,7 +62,6 @@ class OfflineData:
             console.warn("Offline data is sampled uniformly, so the agent's priorities are unused.")
         self.agent = agent
         self._fraction = fraction
-        self._watches_rewards = not find_game(game)  # On Atari, clipping is the protocol.
         choice = replay_folder.choose(path, game, str(run_number))
         self._folder, found = choice.folder, _choose_shards(choice, game, shards)
         self._suffixes = list(found)
@@ -88,7 +87,11 @@ class OfflineData:
         dtype = layout.dtype_for(agent.observation_dtype)
         layout.require(Layout(agent.frame_shape, dtype), self._folder)
         if isinstance(first, StackedShard):
-            if agent.reading.annealing or agent.reading.window_steps:
+            if (
+                agent.anneal_updates
+                or agent.window_length != agent.update_horizon
+                or steps_ahead(agent.auxiliary_losses)
+            ):
                 raise SettingError(f"{self._folder} holds finished transitions, and no episodes.")
             if (horizon := first.horizon()) != agent.update_horizon:
                 raise SettingError(
@@ -96,12 +99,6 @@ class OfflineData:
                     f"as {self._folder} has it."
                 )
         return dtype
-
-    def phase(self, until_needed: Callable[[], float]) -> Phase:
-        return OfflinePhase(self)
-
-    def seed(self, run_seed: int, iteration: int) -> np.random.SeedSequence:
-        return seeds.derive(run_seed, seeds.Stream.OFFLINE_DATA, iteration)
 
     def draw(self, seed: np.random.SeedSequence) -> None:
         """Loads an iteration's shards into the agent, and seeds the draws of its batches."""
@@ -126,13 +123,13 @@ class OfflineData:
             agent.state_shape[-1],
             agent.replay_size.replay_capacity,
             agent.replay_size.batch_size,
-            agent.reading.longest_horizon,
+            agent.longest_horizon,
             agent.gamma,
             self._dtype,
             self.rng,
             num_buffers=self._num_buffers,
             fraction=self._fraction,
-            clip_rewards=agent.clip_rewards,
+            short_returns=bool(agent.short_returns),
             recut_segments=True,
             skip_damaged=False,
         )
@@ -140,12 +137,6 @@ class OfflineData:
             raise SettingError(
                 f"The rows read from {self._folder} make no whole transition. "
                 "Raise OfflineData.fraction or ReplayBuffer.replay_capacity."
-            )
-        if self._watches_rewards and replay.has_clipped:
-            self._watches_rewards = False
-            console.warn(
-                f"The rewards in {self._folder} are clipped to ±1. Bind "
-                f"{type(agent).__name__}.clip_rewards = False to learn from them as they are."
             )
         replay_folder.require_action(replay.largest_action(), agent, self._folder)
         console.say(f"Training on {replay.count_transitions():,} transitions from {self._folder}")
@@ -205,8 +196,8 @@ class OfflinePhase(Phase):
             rule.steps += steps
             yield
 
-    def reseed(self, seed: np.random.SeedSequence) -> None:
-        """Does nothing: an offline phase has no environments, and each iteration has a seed."""
+    def seed(self, run_seed: int, iteration: int) -> np.random.SeedSequence:
+        return seeds.derive(run_seed, seeds.Stream.OFFLINE_DATA, iteration)
 
     def close(self) -> None:
         self._data.agent.dataset = None
@@ -279,3 +270,21 @@ def require_online() -> None:
         raise SettingError(
             "These settings are for offline training. Name the data with --replay_dir."
         )
+
+
+def require_same_data(then: Tree | None, data: OfflineData | None, path: str | None) -> None:
+    """Refuses to resume on other data. `then` has the saved checksums, or is None if online."""
+    now = data.checksums if data else None
+    if then == now:
+        return
+    if then is None or now is None:
+        was = "online. Leave out" if then is None else "offline. Give"
+        raise SettingError(
+            f"This run was trained {was} --replay_dir, or choose another --base_dir."
+        )
+    changed = sorted({number for number, _ in then.items() ^ now.items()}, key=int)
+    which = f"shards {', '.join(changed[:10])} are" if changed[1:] else f"shard {changed[0]} is"
+    raise SettingError(
+        f"The dataset in {path} has changed since the run started: {which} new, gone or "
+        "different. Restore it, or choose another --base_dir."
+    )

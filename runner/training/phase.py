@@ -8,19 +8,21 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from agents import seeds
+from agents.agent import BaseAgent
 from agents.backend.stopwatch import Stopwatch
-from agents.base_agent import BaseAgent
 from replay.disk.storage import Tree
 from runner.config.plan import Plan
 from runner.envs.factory import EnvFactory
 from runner.envs.vector import RunEnv
 from runner.output import console
-from runner.training.chunking import Chunking
 from runner.training.loop import Loop
 from runner.training.stop_rules import Rule
 
 
 class Phase(abc.ABC):
+    """Training or evaluation. It takes one turn in each iteration, which can be resumed."""
+
     def __init__(self, name: str, rule_type: type[Rule], stopwatch: Stopwatch) -> None:
         self.name = name  # The prefix of its metrics.
         self.rule: Rule | None = None  # None until the phase's turn comes in an iteration.
@@ -48,13 +50,9 @@ class Phase(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
 
-    def move_to(self, envs: EnvFactory) -> None:
-        """Leaves any games that are under way, and plays these from the next turn on."""
-        raise NotImplementedError
-
     @abc.abstractmethod
-    def reseed(self, seed: np.random.SeedSequence) -> None:
-        """Reseeds the running environments."""
+    def seed(self, run_seed: int, iteration: int) -> np.random.SeedSequence:
+        """The seed of the phase's turn in that iteration."""
 
     def statistics(self) -> Tree:
         """The running moments of the environments' normalising wrappers."""
@@ -116,8 +114,15 @@ class PlayedPhase(Phase):
             env = self._envs.vector(self._num_envs, frozen=self._rule_type.evaluates)
             env.load_statistics(self._statistics)
             cap = self._envs.episode_cap(plan.max_steps_per_episode)
-            chunking = Chunking(self._agent, env, plan.chunk_steps, self._until_needed)
-            self._opened = env, Loop(env, self._agent, cap, self._stopwatch, chunking)
+            loop = Loop(
+                env,
+                self._agent,
+                cap,
+                stopwatch=self._stopwatch,
+                chunk_steps=plan.chunk_steps,
+                until_needed=self._until_needed,
+            )
+            self._opened = env, loop
         return self._opened
 
     def close(self) -> None:
@@ -127,12 +132,21 @@ class PlayedPhase(Phase):
     def statistics(self) -> Tree:
         return self._opened[0].statistics() if self._opened else self._statistics
 
+    def seed(self, run_seed: int, iteration: int) -> np.random.SeedSequence:
+        """Training uses it where its environments are new: at the start, and after a switch."""
+        if self._rule_type.evaluates:
+            return seeds.derive(run_seed, seeds.Stream.EVALUATION_ENVS, iteration)
+        path = [iteration] if self._plan.tasks and iteration else []
+        return seeds.derive(run_seed, seeds.Stream.TRAINING_ENVS, *path)
+
     def move_to(self, envs: EnvFactory) -> None:
+        """Leaves any games that are under way, and plays `envs` from the next turn on."""
         self._statistics = self.statistics()
         self.close()
         self._envs, self._opened = envs, None
 
     def reseed(self, seed: np.random.SeedSequence) -> None:
+        """Reseeds the running environments."""
         if self._opened:
             self._opened[0].seed(seed)
 
@@ -142,7 +156,7 @@ class PlayedPhase(Phase):
         if not env.has_started or (rule.evaluates and not rule.steps):
             env.seed(seed)
             env.load_statistics(self._statistics)
-        yield from loop.run(rule)
+        return loop.run(rule)
 
     def state(self) -> Tree:
         return super().state() | {"games": self._opened[1].state() if self._opened else None}
@@ -154,9 +168,9 @@ class PlayedPhase(Phase):
         if self.rule and self.rule.evaluates:
             # To drop only the episodes under way would favour short ones.
             self.rule = None
-            self._agent.end_evaluation()
+            self._agent.evaluator.feed.cut()
         else:
-            self._agent.cut_episodes()
+            self._agent.executor.cut_episodes()
         console.warn(
             f"The {self.name} environments did not repeat their saved games, so new episodes "
             "start. The run is sound, but will differ from an unbroken one."

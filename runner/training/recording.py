@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from agents import Step
+from agents.agent import BaseAgent
 from agents.backend import xla
-from agents.base_agent import BaseAgent
 from replay.batch import Batch
 from replay.disk import storage
 from replay.episodic_buffer import EpisodicBuffer
@@ -16,7 +16,7 @@ from replay.returns import TRUNCATED, compute_episodic_return
 
 
 @dataclasses.dataclass
-class _Step:
+class _Recorded:
     observation: np.ndarray
     action: int
     reward: float
@@ -25,27 +25,22 @@ class _Step:
 
 
 class Recorder:
-    """An agent's wrapper that keeps its steps. It must be told of every game's start."""
+    """A `loop.Recorder` that keeps every step. It must see each game from its start."""
 
     def __init__(self, agent: BaseAgent) -> None:
-        self.eval_mode = agent.eval_mode = True
         self._agent = agent
-        self._steps: list[list[_Step]] = []  # Of each environment.
-        self._values = xla.jit(lambda *args: agent.state_values(agent.forward(*args).outputs))
+        self._steps: list[list[_Recorded]] = []  # Of each environment.
+        self._values = agent.jit(lambda *args: agent.state_values(agent.forward(*args).outputs))
 
-    def batch_act(self, observations: Sequence[Any]) -> np.ndarray:
-        self._acted_on = np.array(observations), self._agent.batch_act(observations)
-        return self._acted_on[1]
-
-    def batch_observe(
-        self, observations: Sequence[Any], rewards: Any, dones: np.ndarray, resets: np.ndarray
-    ) -> None:
-        self._agent.batch_observe(observations, rewards, dones, resets)
-        self._steps = self._steps or [[] for _ in observations]
-        for env, steps in enumerate(self._steps):
-            seen, actions = self._acted_on
-            cut_at = np.array(observations[env]) if resets[env] and not dones[env] else None
-            steps.append(_Step(seen[env], actions[env], rewards[env], dones[env], cut_at))
+    def __call__(self, steps: Step, last_frames: np.ndarray) -> None:
+        self._steps = self._steps or [[] for _ in last_frames]
+        shape = self._agent.observation_shape
+        for t, env in np.ndindex(steps.reward.shape):
+            frame, action, reward, is_terminal, is_truncated = (c[t, env] for c in steps[:5])
+            cut_at = last_frames[env].reshape(shape) if is_truncated and not is_terminal else None
+            self._steps[env].append(
+                _Recorded(frame.reshape(shape), int(action), reward, is_terminal, cut_at)
+            )
 
     def buffer(self, lengths: Sequence[int]) -> EpisodicBuffer:
         """The first games to start, whose `lengths` the stop rule gives.
@@ -56,7 +51,7 @@ class Recorder:
         starts = [0] * len(self._steps)
         for game, length in enumerate(lengths):
             env = int(np.argmin(starts))  # The next to start a game, the lowest on a tie.
-            episode: list[_Step] = []
+            episode: list[_Recorded] = []
             for step in self._steps[env][starts[env] : starts[env] + length]:
                 episode.append(step)
                 if step.terminal or step.cut_at is not None:
@@ -65,7 +60,7 @@ class Recorder:
             starts[env] += length
         return buffer
 
-    def _add(self, buffer: EpisodicBuffer, episode: list[_Step], game: int) -> None:
+    def _add(self, buffer: EpisodicBuffer, episode: list[_Recorded], game: int) -> None:
         last = episode[-1].cut_at
         seen = [step.observation for step in episode]
         values = self._estimate(np.array([*seen, seen[-1] if last is None else last]))
@@ -93,7 +88,7 @@ class Recorder:
         # Blank frames come before the episode, and fill the last chunk so that one shape compiles.
         padding = [(stack_size - 1, -count % xla.CHUNK_STATES)] + [(0, 0)] * len(agent.frame_shape)
         states = np.lib.stride_tricks.sliding_window_view(np.pad(frames, padding), stack_size, 0)
-        return xla.in_chunks(self._values, agent.learner.acting_params, states)[:count]
+        return xla.in_chunks(self._values, agent.executor.acting_params, states)[:count]
 
 
 def save(path: Path, buffer: EpisodicBuffer, gamma: float) -> float:

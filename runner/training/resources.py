@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 
 import runner
+from agents.agent import BaseAgent
 from agents.backend import sharing
-from agents.base_agent import BaseAgent
 from replay.core import frames
 from replay.core.machine import usable_cores
 from replay.disk.storage import Tree
@@ -96,9 +96,9 @@ def estimate(
     step_bytes = _PROBE_MARGIN * frame_bytes + _ROW_BYTES
     weights, learner = (
         sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-        for tree in (agent.learner.state.params, agent.learner.state)
+        for tree in (agent.learner.params, agent.learner)
     )
-    if agent.learner.algorithm.acts_with_target:  # A weights file then holds both networks.
+    if agent.acts_with_target:  # A weights file then holds both networks.
         weights *= 2
     fixed = _PROCESS_BYTES + 3 * learner  # A save holds two more copies for a moment.
     state_bytes = 4 * math.prod(agent.state_shape)  # In float32.

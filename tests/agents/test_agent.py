@@ -8,8 +8,8 @@ import optax
 import pytest
 
 from agents import DQNAgent, LossOutput, RainbowAgent, seeds
-from agents.acting.exploration import linearly_decaying_epsilon
-from agents.learning.driver import DivergenceError
+from agents.core.executor import DivergenceError
+from agents.exploration import linearly_decaying_epsilon
 from agents.networks.vector import MLPNetwork
 from replay.errors import SettingError
 
@@ -54,7 +54,7 @@ def stored(agent):
 
 def test_the_nature_network_has_dopamines_shapes_and_scale():
     agent = RainbowAgent(num_actions=6)
-    shapes = {name: layer["kernel"].shape for name, layer in agent.learner.weights().items()}
+    shapes = {name: layer["kernel"].shape for name, layer in agent.weights().items()}
     assert shapes == {
         "conv_0": (8, 8, 4, 32),
         "conv_1": (4, 4, 32, 64),
@@ -63,7 +63,7 @@ def test_the_nature_network_has_dopamines_shapes_and_scale():
         "head": (512, 6 * 51),
     }
     for each, variance in [(agent, 3**-0.5 / 7744), (DQNAgent(num_actions=6), 2 / (7744 + 512))]:
-        limit = np.abs(each.learner.weights()["dense_0"]["kernel"]).max()
+        limit = np.abs(each.weights()["dense_0"]["kernel"]).max()
         assert limit == pytest.approx((3 * variance) ** 0.5, rel=1e-3)
     assert (agent.update_horizon, agent.support[0], agent.replay.batch_size) == (3, -10, 4)
 
@@ -83,24 +83,24 @@ def test_periods_count_agent_steps_whatever_the_number_of_environments(num_envs,
     copies = set()
     for start in range(0, 1152 // num_envs, 192 // num_envs):
         play(agent, 192 // num_envs, num_envs, start)
-        copies.add(float(agent.learner.state.target_params["head"]["bias"][0]))
+        copies.add(float(agent.learner.target_params["head"]["bias"][0]))
     assert (agent.training_steps, agent.updates) == (1152, 115 - 5)
     assert copies == {0, 50 - 5, 100 - 5}  # At steps 501 and 1,002, not at 5,010.
 
 
 def test_the_target_network_stands_still_between_copies():
     agent = DQNAgent(**SMALL, min_replay_history=4, update_period=1, target_update_period=20)
-    initial = agent.learner.weights()["head"]["kernel"]
+    initial = agent.weights()["head"]["kernel"]
     play(agent, 19)
-    np.testing.assert_array_equal(agent.learner.state.target_params["head"]["kernel"], initial)
+    np.testing.assert_array_equal(agent.learner.target_params["head"]["kernel"], initial)
     play(agent, 1, start=19)
-    copied = agent.learner.weights()["head"]["kernel"]
+    copied = agent.weights()["head"]["kernel"]
     play(agent, 5, start=20)
-    np.testing.assert_array_equal(agent.learner.state.target_params["head"]["kernel"], copied)
+    np.testing.assert_array_equal(agent.learner.target_params["head"]["kernel"], copied)
     assert not np.array_equal(copied, initial)
 
 
-def test_it_acts_on_the_stacks_that_it_stores_and_clips_rewards():
+def test_it_acts_on_the_stacks_that_it_stores_with_raw_rewards():
     seen = []
 
     class Watched(DQNAgent):
@@ -117,7 +117,7 @@ def test_it_acts_on_the_stacks_that_it_stores_and_clips_rewards():
     batch = stored(agent)
     np.testing.assert_array_equal(batch.state, seen)
     assert batch.state[9:12, 0].tolist() == [[8, 9, 10], [0, 0, 11], [0, 11, 12]]
-    assert (set(batch.action), set(batch.reward), batch.terminal.sum()) == ({1}, {1}, 2)
+    assert (set(batch.action), set(batch.reward), batch.terminal.sum()) == ({1}, {5}, 2)
 
 
 def test_no_transition_spans_a_restart_that_the_agent_was_not_told_of():
@@ -134,12 +134,12 @@ def test_evaluation_is_greedy_and_leaves_no_trace():
     play(evaluated, 15)
     evaluated.eval_mode = True
     states = np.linspace(-9, 9, 7, dtype=np.float32).reshape(7, 1, 1)
-    values = evaluated.learner.apply(evaluated.learner.state.params, states).outputs
+    values = evaluated.inspect(evaluated.learner.params, states).outputs
     assert evaluated.batch_act(states[..., 0]).tolist() == values.argmax(-1).tolist()
     play(evaluated, 5, num_envs=7)
     evaluated.eval_mode = False
     np.testing.assert_array_equal(play(evaluated, 15, start=15), play(plain, 30)[15:])
-    np.testing.assert_equal(evaluated.learner.weights(), plain.learner.weights())
+    np.testing.assert_equal(evaluated.weights(), plain.weights())
 
 
 def test_losses_become_priorities_by_the_bound_rule(placed):
@@ -151,7 +151,7 @@ def test_losses_become_priorities_by_the_bound_rule(placed):
     )
     agent = placed(RainbowAgent(**SMALL, min_replay_history=20))
     play(agent, 40)
-    agent.state(None)  # A save reads them back from the device.
+    agent.executor.save()  # A save reads them back from the device.
     assert set(agent.replay.get_priority(stored(agent).indices).round(6)) == {0.25, 1.0}
 
 
@@ -168,7 +168,7 @@ def test_a_loaded_agent_goes_on_as_the_saved_one(tmp_path, agent_type, placed):
     saved.save(tmp_path / "agent")
     loaded.load(tmp_path / "agent")
     np.testing.assert_array_equal(play(loaded, 30, 2, start=23), play(saved, 30, 2, start=23))
-    np.testing.assert_equal(loaded.learner.saved_state(), saved.learner.saved_state())
+    np.testing.assert_equal(loaded.executor.save()["learner"], saved.executor.save()["learner"])
 
     saved.save(tmp_path / "agent", with_replay=False)
     assert list((tmp_path / "agent" / "agent_replay").iterdir()) == []
@@ -189,11 +189,11 @@ def test_weights_that_do_not_fit_are_refused(tmp_path):
 def test_adams_entries_keep_their_places_in_a_save():
     agent = DQNAgent(**SMALL, min_replay_history=3)
     play(agent, 4)
-    count, mean, square = agent.learner.saved_state()["optimizer"].values()
+    count, mean, square = agent.executor.save()["learner"]["optimizer"].values()
     gradient = mean["head"]["bias"] / 0.1
     assert count == 1
     np.testing.assert_allclose(square["head"]["bias"], 0.001 * gradient**2, rtol=1e-4)
-    assert jax.tree.structure(mean) == jax.tree.structure(agent.learner.weights())
+    assert jax.tree.structure(mean) == jax.tree.structure(agent.weights())
 
 
 def test_neighbouring_seeds_share_no_stream():
@@ -289,3 +289,53 @@ def test_weights_that_a_last_update_broke_are_not_saved(tmp_path):
     play(agent, 4)
     with pytest.raises(DivergenceError, match="weights are NaN or infinite at update 1"):
         agent.save(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, 5), ({"clip_rewards": True}, 1), ({"is_atari": True}, 1)],
+)
+def test_rewards_are_clipped_for_learning_only_where_the_protocol_or_the_user_says(
+    settings, expected, placed
+):
+    def loss(online, target, batch, key):
+        return LossOutput(0 * batch.returns, metrics={"return": batch.returns.mean()})
+
+    agent = placed(DQNAgent(**SMALL, **settings, loss_fn=loss, min_replay_history=4))
+    play(agent, 8)
+    assert agent.take_metrics()["return"] == expected
+    assert set(agent.sample(4, np.random.default_rng(0)).returns) == {expected}
+    assert set(stored(agent).reward) == {5}
+
+
+@pytest.mark.parametrize("is_atari", [False, True])
+def test_a_return_is_shortened_at_a_truncation_except_on_atari(is_atari, placed):
+    """Episodes are cut after two steps, and n is 3. Dopamine leaves all such steps out."""
+
+    def loss(online, target, batch, key):
+        left = 2 - batch.states.ravel()  # The steps until the cut, each with a reward of 1.
+        wanted = (jnp.where(left == 2, 1.5, 1.0), 0.5**left, 2)
+        found = (batch.returns, batch.discounts, batch.next_states.ravel())
+        return LossOutput(sum(jnp.abs(a - b) for a, b in zip(wanted, found, strict=True)))
+
+    settings = {"update_horizon": 3, "gamma": 0.5, "min_replay_history": 4, "is_atari": is_atari}
+    agent = placed(DQNAgent(**SMALL, **settings, loss_fn=loss))
+    for step in range(40):
+        agent.batch_act([[step % 2]])
+        agent.batch_observe([[step % 2 + 1]], [1.0], [False], [step % 2 == 1])
+    assert agent.replay.count_transitions() == (0 if is_atari else 40)
+    assert (agent.updates, agent.take_metrics()) == ((0, {}) if is_atari else (9, {"loss": 0}))
+
+
+def test_a_subclass_may_set_attributes_after_the_parents_constructor():
+    class Scaled(DQNAgent):
+        def __init__(self, **settings):
+            super().__init__(**settings)
+            self.scale = 7.0
+
+        def loss(self, online, target, batch, key):
+            return LossOutput(0 * batch.returns + self.scale)
+
+    agent = Scaled(**SMALL, min_replay_history=3)
+    play(agent, 4)
+    assert agent.take_metrics() == {"loss": 7}

@@ -26,7 +26,7 @@ def agent_for(space, *bindings):
 
 def seen(agent, observation):
     states = np.asarray(observation, agent.observation_dtype)[None, ..., None]
-    return agent.learner.network.inputs(states)[0]
+    return agent.module.inputs(states)[0]
 
 
 @pytest.mark.parametrize(

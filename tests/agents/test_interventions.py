@@ -2,15 +2,17 @@ import functools
 
 import gin
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import agents
 from agents import DQNAgent, ReDo, Resets
-from agents.intervener import Intervener
-from agents.learning.interventions import dormant_units
-from agents.learning.optimizers import create_optimizer
+from agents.core.weights import on_host
+from agents.interventions.intervener import Intervener
+from agents.interventions.redo import dormant_units
+from agents.optimizers import create_optimizer
 from agents.protocols import LearnerState, Occasion
 from replay.errors import SettingError
 from tests.parts import SmallNetwork
@@ -36,20 +38,20 @@ def intervene(agent, intervention):
     """Returns the states that it sampled, and the learner's state before and after."""
     sampled, sample = [], agent.sample
     agent.sample = lambda *arguments: sampled.append(sample(*arguments)) or sampled[-1]
-    before, intervener = agent.learner.host_state(), Intervener(agent, [intervention], step=29)
+    before, intervener = on_host(agent.learner), Intervener(agent, [intervention], step=29)
     intervener.catch_up()
-    return sampled[0].states, before, agent.learner.host_state(), intervener.metrics()
+    return sampled[0].states, before, on_host(agent.learner), intervener.metrics()
 
 
 def silence(agent, units):
     """Also makes every moment 1, so that a zero can only be the intervention's."""
-    state = agent.learner.host_state()
+    state = on_host(agent.learner)
     for layer in agent.inspect(state.params, np.zeros((1, 12, 12, 4), np.uint8)).activations:
         state.params[layer]["kernel"] /= 10  # So that the bias alone decides.
         state.params[layer]["bias"][:] = 2
         state.params[layer]["bias"][units.get(layer, [])] = -1000
     ones = jax.tree.map(np.ones_like, state.optimizer_state)
-    agent.learner.adopt(state._replace(optimizer_state=ones), "the test")
+    agent.executor.adopt(state._replace(optimizer_state=ones), "the test")
 
 
 def test_redo_recycles_exactly_the_dormant_units_and_keeps_the_values():
@@ -66,13 +68,12 @@ def test_redo_recycles_exactly_the_dormant_units_and_keeps_the_values():
     zero["conv_1"]["kernel"][:, :, 1] = True
     zero["dense_0"]["kernel"].reshape(3, 3, 5, 6)[:, :, [0, 3]] = True
     zero["head"]["kernel"][4] = zero["value_head"]["kernel"][4] = True
-    _, mean, square = after.optimizer_state[0]
-    trees = (before.params, after.params, fresh, zero, mean, square)
+    trees = (before.params, after.params, fresh, zero, *after.optimizer_state[0])
     for old, new, is_fresh, is_zero, *moments in zip(*map(jax.tree.leaves, trees), strict=True):
         np.testing.assert_array_equal(old != new, is_fresh | is_zero)
         assert not new[is_zero].any()
         assert new[is_fresh & ~is_zero].all()
-        np.testing.assert_array_equal(moments, [~(is_fresh | is_zero)] * 2)
+        np.testing.assert_array_equal(moments, [~(is_fresh | is_zero)] * 3)
     np.testing.assert_equal(after.target_params, before.target_params)
 
 
@@ -107,8 +108,8 @@ def test_resets_start_the_last_layers_afresh_and_shrink_the_others(monkeypatch):
     gin.bind_parameter("create_optimizer.count_per", "layer")
     agent = trained(CONVOLUTIONAL)
     silence(agent, {})
-    fresh = agent.learner.fresh_params(np.random.default_rng(1))
-    monkeypatch.setattr(agent.learner, "fresh_params", lambda rng: fresh)
+    fresh = agent.fresh_params(np.random.default_rng(1))
+    monkeypatch.setattr(agent, "fresh_params", lambda rng: fresh)
     _, before, after, metrics = intervene(agent, Resets(period=10, num_layers=2, perturb=0.25))
     assert metrics == {"resets_count": 1}
     for layer, parts in after.params.items():
@@ -164,19 +165,22 @@ def with_a_dormant_unit():
 def steps_after(intervention, optimizer):
     """Each weight's next 20 steps in units of the rate, for a steady gradient, and the state."""
     agent = with_a_dormant_unit()
-    params = agent.learner.weights()
+    params = agent.weights()
     gradients, rng = jax.tree.map(np.ones_like, params), np.random.default_rng(0)
 
     def play(state, count):
-        return jax.lax.scan(lambda s, _: optimizer.update(gradients, s)[::-1], state, length=count)
+        return jax.lax.scan(
+            lambda s, _: optimizer.update(gradients, s, params)[::-1], state, length=count
+        )
 
     state = jax.tree.map(np.array, play(optimizer.init(params), 5_000)[0])
     occasion = Occasion(
-        *(0, {}, rng, agent.learner.network, agent.inspect),
+        *(0, {}, rng, agent.module, agent.inspect),
         lambda count: agent.sample(count, rng),
-        lambda: agent.learner.fresh_params(rng),
+        lambda: agent.fresh_params(rng),
+        optimizer,
     )
-    state = intervention(LearnerState(params, {}, state, None), occasion).optimizer_state
+    params, _, state, _ = intervention(LearnerState(params, {}, state, None), occasion)
     steps = jax.tree.leaves(play(state, 20)[1])
     return np.hstack([-step.reshape(20, -1) for step in steps]), state
 
@@ -188,6 +192,8 @@ def steps_after(intervention, optimizer):
         (Resets(num_layers=1), {"count_per": "layer"}),
         (Resets(num_layers=2), {"count_per": "weight"}),
         (ReDo(tau=0), {"count_per": "weight"}),
+        (ReDo(tau=0), {"count_per": "layer"}),
+        (ReDo(tau=0), {}),
     ],
 )
 def test_adam_keeps_its_step_size_and_its_schedule(intervention, settings):
@@ -196,17 +202,54 @@ def test_adam_keeps_its_step_size_and_its_schedule(intervention, settings):
     rates = 2 - np.arange(5_000, 5_020) / 5_000  # With a steady gradient, Adam steps by its rate.
     np.testing.assert_allclose(steps / rates[:, None], 1, rtol=1e-3)
     assert not np.all(state[0].nu["head"]["kernel"])
-    is_whole = not settings or intervention == Resets(num_layers=2)
+    is_whole = isinstance(intervention, Resets) and (not settings or intervention.num_layers == 2)
     assert np.any(state[0].nu["hidden"]["kernel"]) != is_whole
 
 
-def test_resets_restart_a_users_adam_and_older_runs_keep_their_count():
+@pytest.mark.parametrize("intervention", [Resets(num_layers=1), ReDo(tau=0)])
+def test_a_users_adam_restarts_whole(intervention):
     labels = {"hidden": "slow", "head": "fast"}
     mine = optax.multi_transform({"slow": optax.adam(1.0), "fast": optax.adam(1.0)}, labels)
-    steps, state = steps_after(Resets(num_layers=1), mine)
+    steps, state = steps_after(intervention, mine)
     np.testing.assert_allclose(steps, 1, rtol=1e-3)
     assert not any(map(np.any, jax.tree.leaves(state)))
-    steps, _ = steps_after(Resets(num_layers=1, keep_count=True), optax.adam(1.0))
+
+
+def test_redo_can_keep_adams_count_as_dopamine_does():
+    steps, _ = steps_after(ReDo(tau=0, keep_adam_count=True), optax.adam(1.0))
     k = np.arange(1, 21)
     too_large = (1 - 0.9**k) / np.sqrt(1 - 0.999**k)  # From 3.2 up to 6.6.
     np.testing.assert_allclose(steps.max(axis=1), too_large, rtol=0.01)
+
+
+@pytest.mark.parametrize("intervention", [Resets(num_layers=1), ReDo(tau=0)])
+def test_rmsprop_starts_reset_weights_from_its_initial_mean_square(intervention):
+    """With a gradient of 1 and a mean square of 1, every step is the rate. From 0 it is 4.5."""
+    settings = {"name": "rmsprop", "beta2": 0.95, "eps": 1e-8, "initial_mean_square": 1.0}
+    steps, _ = steps_after(intervention, create_optimizer(learning_rate=1.0, **settings))
+    np.testing.assert_allclose(steps, 1, rtol=1e-3)
+
+
+@pytest.mark.parametrize("intervention", [Resets(num_layers=1, perturb=0), ReDo(tau=0)])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_an_anchor_at_the_initial_weights_moves_to_the_fresh_ones(intervention, is_masked):
+    def towards_anchor(gradients, anchor, params):
+        return jax.tree.map(jnp.subtract, params, anchor), anchor
+
+    optimizer = optax.GradientTransformation(lambda params: params, towards_anchor)
+    if is_masked:  # The state then lacks some of the weights' arrays.
+        optimizer = optax.masked(optimizer, lambda p: jax.tree.map(lambda w: w.ndim > 1, p))
+    steps, _ = steps_after(intervention, optimizer)
+    # A masked array passes its gradient of 1 on.
+    assert set(np.unique(-steps)) == ({0, 1} if is_masked else {0})
+
+
+def test_counts_that_redo_gave_each_weight_are_saved_and_loaded(tmp_path):
+    agent = trained(SmallNetwork)
+    silence(agent, {"hidden": [5]})
+    *_, after, _ = intervene(agent, ReDo(period=10, tau=0))
+    agent.save(tmp_path / "agent")
+    loaded = trained(SmallNetwork)
+    loaded.load(tmp_path / "agent")
+    assert after.optimizer_state[0].count["hidden"]["bias"][4:7].tolist() == [1, 0, 1]
+    np.testing.assert_equal(on_host(loaded.learner), after)

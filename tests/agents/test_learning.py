@@ -8,7 +8,7 @@ import pytest
 
 from agents import DQNAgent, LossOutput, MLPNetwork, PPOAgent, PQNAgent, RainbowAgent
 from agents.backend import stopwatch
-from agents.learning.state import Tally
+from agents.core.state import Sums
 from replay.errors import SettingError
 from tests.agents.test_agent import SMALL, placed, play, small_replay  # noqa: F401
 
@@ -31,8 +31,8 @@ def test_several_updates_in_one_dispatch_equal_the_same_one_by_one():
     assert singly.take_metrics() == pytest.approx(together.take_metrics(), rel=1e-5)
     jax.tree.map(
         functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-8),
-        singly.learner.saved_state(),
-        together.learner.saved_state(),
+        singly.executor.save()["learner"],
+        together.executor.save()["learner"],
     )
 
 
@@ -43,7 +43,7 @@ def test_each_loss_of_a_dispatch_becomes_its_own_rows_priority(placed):  # noqa:
     settings = {"min_replay_history": 20, "updates_per_dispatch": 3, "overlap": True}
     agent = placed(RainbowAgent(**SMALL, **settings, loss_fn=loss))
     play(agent, 70)
-    agent.state(None)  # A save reads them back from the device.
+    agent.executor.save()  # A save reads them back from the device.
     slots = [i for i in range(70) if agent.replay.get_priority([i]) not in (0, 1)]
     states = agent.replay.sample_transition_batch(len(slots), slots).state.ravel()
     assert len(slots) > 15
@@ -54,13 +54,13 @@ def test_with_overlap_a_steps_update_follows_the_next_steps_actions(placed, monk
     settings = SMALL | {"min_replay_history": 4, "update_period": 1, "overlap": True}
     agent = placed(DQNAgent(**settings, epsilon_fn=lambda *_: 0.0))
     play(agent, 10)
-    before, used, act = agent.learner.weights(), [], agent._training_actor.act_program
+    before, used, act = agent.weights(), [], agent.executor.programs.act
 
-    def watched(params, *others):
+    def watched(training, params, *others):
         used.append(jax.tree.map(np.array, params))
-        return act(params, *others)
+        return act(training, params, *others)
 
-    monkeypatch.setattr(agent._training_actor, "act_program", watched)
+    monkeypatch.setattr(agent.executor.programs, "act", watched)
     assert agent.updates == 5
     agent.batch_act([[1.0]])
     assert agent.updates == 6
@@ -76,9 +76,9 @@ def test_updates_with_nothing_to_sample_stay_owed(placed):  # noqa: F811
 
 
 def test_a_metrics_mean_keeps_its_digits_over_many_updates():
-    tally = Tally(*jnp.zeros(3, jnp.int32), *jnp.zeros((2, 1)))
-    tally = jax.lax.fori_loop(0, 10**6, lambda _, t: t.after({"loss": jnp.full(1, 0.1)}), tally)
-    assert tally.sums[0] / tally.count == pytest.approx(0.1, rel=1e-6)
+    sums = Sums.of(["loss"])
+    sums = jax.lax.fori_loop(0, 10**6, lambda _, s: s.after({"loss": jnp.full(1, 0.1)}), sums)
+    assert sums.totals[0] / sums.count == pytest.approx(0.1, rel=1e-6)
 
 
 def watching(agent_type, batches):
@@ -95,10 +95,10 @@ def watching(agent_type, batches):
 def test_a_rollout_keeps_the_outputs_that_it_acted_on_when_the_weights_change():
     batches, settings = [], {"rollout_length": 8, "num_epochs": 1}
     agent = watching(PPOAgent, batches)(**SMALL, **settings)
-    states, before = np.arange(1.0, 9.0).reshape(8, 1, 1), agent.learner.weights()
-    after = agent.learner.fresh_params(np.random.default_rng(0))
+    states, before = np.arange(1.0, 9.0).reshape(8, 1, 1), agent.weights()
+    after = agent.fresh_params(np.random.default_rng(0))
     play(agent, 5)
-    agent.learner.load_weights(after)
+    agent.load_weights(after)
     play(agent, 3, start=5)
     jax.effects_barrier()
     seen = jax.tree.map(lambda *columns: np.concatenate(columns), *batches)
@@ -125,7 +125,7 @@ def test_a_rollouts_targets_equal_a_naive_models(agent_type, stack_size):
     forward = jax.jit(agent.forward)
     episodes = [[rng.normal()] for _ in range(num_envs)]
     for _ in range(6):
-        params, steps, expected = agent.learner.weights(), [], {}
+        params, steps, expected = agent.weights(), [], {}
         for _ in range(length):
             agent.batch_act([episode[-1:] for episode in episodes])
             seen, rewards = rng.normal(size=num_envs), rng.random(num_envs)
@@ -153,7 +153,7 @@ def test_a_rollouts_targets_equal_a_naive_models(agent_type, stack_size):
         np.testing.assert_allclose([found[k] for k in expected], [*expected.values()], atol=1e-5)
         batches.clear()
     assert agent.updates == 6 * 4
-    assert agent.learner.state.target_params == {}
+    assert agent.learner.target_params == {}
 
 
 def test_a_buffer_too_small_for_a_rollout_is_refused():

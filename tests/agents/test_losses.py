@@ -8,8 +8,8 @@ import pytest
 
 import agents
 from agents import DQNAgent, NetworkOutput, RainbowAgent
-from agents.learning.losses import project_distribution
-from agents.learning.whole_loss import Sample
+from agents.core.update import Sample
+from agents.losses import project_distribution
 from agents.networks.vector import MLPNetwork
 from agents.protocols import RolloutBatch, Transitions
 
@@ -54,11 +54,11 @@ def test_rainbow():
 
 
 def test_importance_weights_scale_the_gradient_but_not_the_priorities():
-    learner = DQNAgent(**VECTORS).learner
+    agent = DQNAgent(**VECTORS)
     states = np.random.default_rng(0).normal(size=(2, 3, 1)).astype(np.float32)
     pair = Transitions(states, np.array([0, 1]), np.ones(2), np.full(2, 0.9), states)
-    params = learner.state.params
-    gradient = jax.jit(jax.grad(learner.algorithm.objective, has_aux=True))
+    params = agent.learner.params
+    gradient = jax.jit(jax.grad(agent.executor.core.update.objective, has_aux=True))
 
     both, result = gradient(params, params, Sample(pair, np.array([1.0, 0.0])), KEY)
     first, _ = gradient(
@@ -66,8 +66,8 @@ def test_importance_weights_scale_the_gradient_but_not_the_priorities():
     )
     np.testing.assert_allclose(both["head"]["kernel"], first["head"]["kernel"], atol=1e-6)
     assert np.abs(first["head"]["kernel"]).max() > 0.01
-    assert result.losses[1] > 0
-    assert result.metrics["loss"] == pytest.approx(result.losses[0] / 2)
+    assert result.per_sample[1] > 0
+    assert result.metrics["loss"] == pytest.approx(result.per_sample[0] / 2)
 
 
 def test_double_q_learning_lets_the_online_network_choose():
@@ -171,7 +171,9 @@ def test_rem_takes_the_maximum_after_mixing(monkeypatch):
 def test_cql_adds_its_penalty_outside_the_priorities():
     agent = agents.QuantileAgent(**VECTORS, num_atoms=2, cql_alpha=4.0)
     online, target = fixed([[[1.5, 3.0], [3.0, 3.5]]]), fixed([[[2.0, 2.0], [0.0, 6.0]]])
-    networks = (mock.Mock(given_states=lambda _, n=network: n) for network in (online, target))
-    output = agent._whole_loss()(*networks, {}, Sample(batch([0], [1.0], [0.5]), np.ones(1)), KEY)
-    np.testing.assert_allclose(output.per_sample, [0.671875])  # As in test_quantile_regression.
-    assert output.batch_term == pytest.approx(4 * math.log(1 + math.e))  # Values 2.25 and 3.25.
+    networks = [mock.Mock(given_states=lambda _, n=network: n) for network in (online, target)]
+    with mock.patch("agents.networks.bound.bind", side_effect=networks):
+        sample = Sample(batch([0], [1.0], [0.5]), np.ones(1))
+        total, losses = agent.executor.core.update.objective({}, {}, sample, KEY)
+    np.testing.assert_allclose(losses.per_sample, [0.671875])  # As in test_quantile_regression.
+    assert total - 0.671875 == pytest.approx(4 * math.log(1 + math.e))  # Values 2.25 and 3.25.

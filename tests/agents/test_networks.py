@@ -7,9 +7,9 @@ from flax import linen as nn
 
 import agents
 from agents.backend import xla
-from agents.learning.optimizers import create_optimizer
 from agents.networks import cpu_gradients, layers
 from agents.networks.impala import adaptive_max_pool
+from agents.optimizers import create_optimizer
 from replay.errors import SettingError
 
 KEY = jax.random.key(0)

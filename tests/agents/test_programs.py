@@ -13,15 +13,16 @@ from jax._src import array, dispatch
 from jax._src.interpreters import pxla
 
 from agents import DQNAgent
-from agents.acting.actor import Order
 from agents.backend import xla
 from agents.backend.convolutions import in_fast_layout
-from agents.learning.host_driver import HostDriver
+from agents.core.chunks import Limits
+from agents.core.state import ActorState
 from agents.networks.impala import max_pool
+from agents.stores.host_replay import as_trees
+from agents.stores.staged import Staged
 from runner.envs.atari_lib import create_atari_environment
 from runner.envs.factory import EnvFactory
 from runner.run_experiment import create_agent, load_gin_configs
-from runner.training.chunking import Chunking
 from runner.training.loop import Loop
 from runner.training.stop_rules import ExactTrainingSteps
 from tests.agents.test_agent import SMALL
@@ -40,20 +41,22 @@ def build(preset, *bindings, location="device"):
 
 def programs(agent, env):
     """Each program of training by name, with its arguments."""
-    frames = agent._frames(env.reset())
-    driver, actor = agent._driver_for(len(frames)), agent._training_actor
-    actor.see(frames)
-    state, message = driver.state, actor.send(0)
-    found = {"act": (actor.act_program, state.learner.params, state.actor, message, None)}
-    if isinstance(driver, HostDriver):
-        for _ in range(agent.reading.longest_horizon + 1):
+    frames, executor = agent.spaces.frames(env.reset()), agent.executor
+    executor._see(frames)
+    state, message, compiled = executor.state, executor.feed.send(0), executor.programs
+    found = {"act": (compiled.act, True, state.learner.params, state.actor, message, None)}
+    if isinstance(store := executor.core.store, Staged):
+        for _ in range(agent.longest_horizon + 1):
             agent.replay.add_steps(frames[None], *np.zeros((3, 1, len(frames))))
-        staged, _ = driver.core.source.stage(0)
-        return found | {"update": (driver.update_program, state.learner, state.tally, staged)}
-    found["observe"] = (driver.observe_program, state._replace(actor=None), state.actor, message)
-    if compiled := env.compiled():
-        request = actor.request(Order(*compiled, 1, np.ones(len(frames))), 0)
-        found["chunk"] = (driver.chunk_program, compiled[0], state, request)
+        rows, weights, _ = store.stage(agent.replay, 0)
+        draw = as_trees(rows, compiled.example_step), weights
+        return found | {"train": (compiled.train, state.learner, *state[-2:], *draw)}
+    rest = state._replace(actor=ActorState(()))
+    found["observe"] = (compiled.observe, rest, state.actor, message)
+    if env.compiled():
+        env_step, env_state = env.compiled()
+        request = executor.feed.request(env_state, Limits(1, np.ones(len(frames))), 0)
+        found["chunk"] = (compiled.play_and_learn, env_step, state, request)
     return found
 
 
@@ -66,9 +69,7 @@ def test_programs_lower_for_cuda_with_no_scatter_in_the_gradient(preset, monkeyp
     bindings = small(preset)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr("runner.envs.compiled_atari.is_available", lambda: True)
-    monkeypatch.setattr(
-        xla.Compiler, "jit", lambda _, f, name=None, **options: jax.jit(f, **options)
-    )
+    monkeypatch.setattr(xla.Compiler, "jit", lambda _, f, **options: jax.jit(f, **options))
     agent, env = build(preset, *bindings)
     on_device = {name: for_cuda(*call) for name, call in programs(agent, env).items()}
     is_atari = "cartpole" not in preset and "minatar" not in preset
@@ -78,8 +79,12 @@ def test_programs_lower_for_cuda_with_no_scatter_in_the_gradient(preset, monkeyp
         assert "select_and_scatter" not in text
         assert all("unique_indices = true" in s for s in re.findall(r'stablehlo.scatter".*', text))
 
-    step = jax.jit(agent.learner.algorithm.gradient_step)
-    gradient = for_cuda(step, agent.learner.state, agent._example_sample())
+    step = jax.jit(agent.executor.core.update.gradient_step)
+    gradient = for_cuda(
+        step,
+        agent.learner,
+        agent.executor.core.example_sample(agent.executor.programs.example_step),
+    )
     assert "dot_general" in gradient
     assert "scatter" not in gradient
 
@@ -112,7 +117,7 @@ def test_a_ring_of_a_million_frames_is_updated_in_place(name, optimised):
     program, *arguments = programs(*build("rainbow.gin", *tiny, *ring))[name]
     place = name == "chunk"
     state = arguments[place]
-    arguments[place] = state._replace(source=jax.tree.map(full_size, state.source))
+    arguments[place] = state._replace(store=jax.tree.map(full_size, state.store))
     memory = program.lower(*arguments).compile().memory_analysis()
     assert memory.alias_size_in_bytes > 2**20 * 84 * 84
     assert memory.temp_size_in_bytes < 4 * 2**20  # Not even the priorities are copied.
@@ -122,7 +127,9 @@ def test_without_tf32_every_product_is_in_full_precision():
     def precisions(*bindings):
         gin.parse_config(bindings)
         agent = DQNAgent(**SMALL)
-        text = for_cuda(agent._forward, agent.learner.state.params, np.zeros((1, 1, 1), np.float32))
+        text = for_cuda(
+            agent.executor.programs.forward, agent.learner.params, np.zeros((1, 1, 1), np.float32)
+        )
         return {"HIGHEST" in line for line in text.splitlines() if "dot_general" in line}
 
     assert precisions() == {False}
@@ -173,12 +180,12 @@ def test_the_steady_loop_makes_one_transfer_one_fetch_and_two_dispatches(
     """A chunk makes one of each."""
     # Without this, a compiled program's later calls never pass through Python.
     monkeypatch.setattr("jax._src.pjit._get_fastpath_data", lambda *_, **__: None)
-    monkeypatch.setattr("runner.training.chunking._SECONDS", 1e9)
+    monkeypatch.setattr("runner.training.loop._CHUNK_SECONDS", 1e9)
     early = (
         "PPOAgent.rollout_length = 8" if "ppo" in preset else "RainbowAgent.min_replay_history = 8"
     )
     agent, env = build(preset, *small(preset), early)
-    loop = Loop(env, agent, None, chunking=Chunking(agent, env, chunk_steps))
+    loop = Loop(env, agent, None, chunk_steps=chunk_steps)
     list(loop.run(ExactTrainingSteps(60 * agent.num_envs)))
     updates = agent.updates
     with counting(monkeypatch) as counts:
@@ -199,7 +206,8 @@ def test_on_a_cpu_a_users_convolutions_keep_their_gradients_and_get_the_fast_lay
     x = np.random.default_rng(0).normal(size=(5, 7, 8, 2)).astype(np.float32)
     params = jax.jit(network.init)(jax.random.key(0), x)
     gradient = jax.grad(lambda params: (network.apply(params, x) ** 2).sum())
-    fast = jax.jit(lambda params: in_fast_layout(gradient, params))
+    traced = jax.make_jaxpr(gradient, return_shape=True)(params)
+    fast = jax.jit(lambda params: in_fast_layout(*traced, params))
     jax.tree.map(
         lambda ours, plain: np.testing.assert_allclose(ours, plain, atol=1e-3),
         fast(params),

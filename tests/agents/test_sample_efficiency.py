@@ -13,13 +13,13 @@ from flax import linen as nn
 
 import agents
 from agents import DQNAgent, MLPNetwork, Occasion, Resets
-from agents.intervener import Intervener
-from agents.learning.optimizers import create_optimizer
-from agents.learning.whole_loss import Sample
-from agents.networks.bound import network_weights
+from agents.core.update import Sample
+from agents.interventions.intervener import Intervener
+from agents.networks.bound import bind, network_weights
 from agents.networks.impala import max_pool
-from agents.sources.rollout import Rollout, RolloutState
-from agents.sources.window import Annealing, Reading, Window
+from agents.optimizers import create_optimizer
+from agents.stores.rollout import Rollout, RolloutState, _Plan
+from agents.stores.window import Step, Window
 from replay.errors import SettingError
 from runner import train
 from runner.config.agent_names import AGENTS
@@ -49,11 +49,16 @@ def small_agent(network=(), **settings):
     )
 
 
+def example_sample(agent):
+    programs = agent.executor.programs
+    return programs.core.example_sample(programs.example_step)
+
+
 def random_sample(agent):
     rng = np.random.default_rng(0)
     return jax.tree.map(
         lambda x: rng.normal(size=x.shape).astype(x.dtype) if np.ndim(x) > 2 else x,
-        agent._example_sample(),
+        example_sample(agent),
     )
 
 
@@ -73,19 +78,18 @@ def test_augmentation_is_a_crop_of_the_padded_image_times_one_gain():
 
 
 def test_n_and_gamma_anneal_as_published():
-    reading = Reading(3, 0.997, Annealing(10_000, 10, 0.97))
+    start = {"anneal_updates": 10_000, "initial_update_horizon": 10, "initial_gamma": 0.97}
+    agent = small_agent(update_horizon=3, gamma=0.997, **start)
     updates = np.arange(0, 12_000, 7)
-    gammas, horizons = reading.after(updates)
+    gammas, horizons = agent.annealed(updates)
     progress = np.minimum(updates / 10_000, 1)
     np.testing.assert_allclose(gammas, 1 - 0.03 * 0.1**progress, rtol=1e-6)
     np.testing.assert_array_equal(horizons, np.round(10 * 0.3**progress))
 
-    frames = np.arange(11.0).reshape(1, 1, 11, 1)
-    window = Window(
-        frames, np.zeros((1, 1, 10), int), np.ones((1, 1, 10)), np.zeros((1, 1, 10), bool)
-    )
+    frames, zeros = np.arange(11.0).reshape(1, 11, 1), np.zeros((1, 10), bool)
+    window = Window(Step(frames, zeros * 0, np.ones((1, 10)), zeros, zeros), ~zeros)
     for done, gamma, n in ((0, 0.97, 10), (10_000, 0.997, 3)):
-        _, _, returns, discounts, next_states = reading.draw(window, None, None, done).batches
+        _, _, returns, discounts, next_states = agent.batch(window, done)
         expected = (sum(gamma**k for k in range(n)), gamma**n, n)
         assert (returns.item(), discounts.item(), next_states.item()) == pytest.approx(expected)
 
@@ -129,11 +133,9 @@ def test_a_preset_has_the_published_settings(preset):
 
 def test_each_state_of_a_sample_is_augmented_once_and_by_a_draw_of_its_own():
     agent = small_agent(auxiliary_losses=[Probe])
-    loss = dataclasses.replace(
-        agent._whole_loss(), augmentation=lambda x, key: x + jax.random.uniform(key)
-    )
-    network = agent.learner.algorithm.bind(agent.learner.state.params)
-    _, _, batch, window, *_ = loss._context(network, network, agent._example_sample(), KEY)
+    update, network = agent.executor.core.update, bind(agent.module, agent.learner.params)
+    update.algorithm.augment = lambda x, key: x + jax.random.uniform(key)
+    _, _, batch, window, *_ = update._context(network, network, example_sample(agent), KEY)
     views = (batch.states, batch.next_states, window.states(1), window.states(0), window.states(1))
     first, bootstrap, future, *again = (view.max().item() for view in views)
     assert len({0, first, bootstrap, future}) == 4
@@ -159,7 +161,9 @@ def test_the_period_of_a_debug_run_is_not_named(own):
 )
 def test_bbf_resets_at_the_published_steps(bindings, count, first, last):
     load_gin_configs("bbf.gin", bindings)
-    agent = types.SimpleNamespace(first_update_step=2_001, updates=1)
+    agent = types.SimpleNamespace(
+        executor=types.SimpleNamespace(first_update_step=2_001), updates=1
+    )
     intervener = Intervener(agent, [], step=100_000)
     steps = intervener._due_steps(0, Resets())
     assert (len(steps), steps[:2], steps[-1]) == (count, first, last)
@@ -170,7 +174,7 @@ def test_bbf_has_the_weights_that_its_description_implies(monkeypatch):
         "agents.backend.xla.jit_for_one_call", lambda f: lambda *args: jax.eval_shape(f, *args)
     )
     load_gin_configs("bbf.gin")
-    params = create_agent(SavedSpaces(18, (84, 84, 1), np.uint8)).learner.state.params
+    params = create_agent(SavedSpaces(18, (84, 84, 1), np.uint8)).learner.params
 
     def size(tree):
         return sum(leaf.size for leaf in jax.tree.leaves(tree))
@@ -201,7 +205,7 @@ def test_a_reset_by_layer_moves_each_its_share_and_the_target_to_a_draw_of_its_o
     load_gin_configs("bbf.gin")
     adam = jax.tree.map(lambda x: np.array(x) + 1, create_optimizer().init(tree(0)))
     draws = iter([tree(4), tree(8)])
-    occasion = Occasion(0, {}, None, None, None, None, lambda: next(draws))
+    occasion = Occasion(0, {}, None, None, None, None, lambda: next(draws), create_optimizer())
     state = Resets()(agents.LearnerState(tree(2), tree(2), adam, KEY), occasion)
     for params, (halfway, fresh) in ((state.params, (3, 4)), (state.target_params, (5, 8))):
         layers = params | params["auxiliary"]["spr"]
@@ -224,23 +228,23 @@ def test_weight_decay_spares_biases_and_the_layers_named():
 
 def test_an_averaged_target_follows_each_update_and_can_choose_the_actions():
     agent = small_agent(target_tau=0.25, act_with_target=True, epsilon_eval=0.0)
-    before = agent.learner.state
-    after, _ = jax.jit(agent.learner.algorithm.gradient_step)(before, random_sample(agent))
+    before = agent.learner
+    after, _ = jax.jit(agent.executor.core.update.gradient_step)(before, random_sample(agent))
     old, new, target = (p["head"]["kernel"] for p in (before.params, *after[:2]))
     assert np.abs(new - old).max() > 1e-3
     np.testing.assert_allclose(target, 0.75 * old + 0.25 * new, atol=1e-7)
 
     agent.eval_mode = True
     for action in (0, 1):
-        weights, acting = agent.learner.weights(), agent.learner.weights()
+        weights, acting = agent.weights(), agent.weights()
         weights["head"]["bias"][1 - action] = acting["head"]["bias"][action] = 1e3
-        agent.learner.load_weights(weights, acting)
+        agent.load_weights(weights, acting)
         assert agent.batch_act([np.ones(3)]).tolist() == [action]
 
 
 def test_batch_statistics_and_dropout_belong_to_updates_alone():
     agent = small_agent({"batch_norm": True, "dropout": 0.5})
-    algorithm, state, sample = agent.learner.algorithm, agent.learner.state, random_sample(agent)
+    algorithm, state, sample = agent.executor.core.update, agent.learner, random_sample(agent)
     after, _ = jax.jit(algorithm.gradient_step)(state, sample)
     first = sample.batch.states[..., 0] @ state.params["dense_0"]["kernel"]
     statistics = after.params["batch_stats"]["dense_0_norm"]
@@ -248,7 +252,9 @@ def test_batch_statistics_and_dropout_belong_to_updates_alone():
     np.testing.assert_allclose(statistics["var"], 0.99 + 0.01 * first.var(axis=0), atol=1e-6)
 
     def outputs(key, states, train):
-        return algorithm.bind(after.params, jax.random.PRNGKey(key), train=train)(states).outputs
+        return bind(agent.module, after.params, jax.random.PRNGKey(key), train=train)(
+            states
+        ).outputs
 
     states = sample.batch.states
     np.testing.assert_allclose(outputs(0, states[:1], False), outputs(1, states, False)[:1], 1e-5)
@@ -267,28 +273,31 @@ def test_a_modules_terms_by_sample_are_weighted_and_kept_out_of_the_priorities()
     batch, _, window, _ = random_sample(agent)
     weights, window = (
         np.array([1, 0.5, 0, 0]),
-        window._replace(rewards=np.array([[2.0], [4], [8], [10]])),
+        window._replace(steps=window.steps._replace(reward=np.array([[2.0], [4], [8], [10]]))),
     )
     sample = Sample(batch, weights, window, 7)
-    gradient = jax.jit(jax.grad(agent.learner.algorithm.objective, has_aux=True))
-    gradients, result = gradient(*agent.learner.state[:2], sample, KEY)
-    alone, own = jax.jit(plain.learner.algorithm.objective)(*plain.learner.state[:2], sample, KEY)
+    gradient = jax.jit(jax.grad(agent.executor.core.update.objective, has_aux=True))
+    gradients, result = gradient(*agent.learner[:2], sample, KEY)
+    alone, own = jax.jit(plain.executor.core.update.objective)(*plain.learner[:2], sample, KEY)
     assert result.metrics["loss"] == pytest.approx(alone + (2 + 2) / 4 + 7)
     assert (result.metrics["each"], gradients["auxiliary"]["probe"]["scale"]) == (6, 1)
-    np.testing.assert_allclose(result.losses, own.losses, 1e-6)
+    np.testing.assert_allclose(result.per_sample, own.per_sample, 1e-6)
 
 
 def test_a_rollouts_windows_stop_at_an_episodes_end_and_at_its_own():
     numbers = np.arange(5)[:, None] + np.array([0, 10])  # [T, N]
     ends = np.array([[0, 0], [0, 1], [0, 0], [0, 0], [1, 1]], bool)
     stacks = np.stack([numbers - 1, numbers], axis=2)
-    state = jax.tree.map(jnp.array, RolloutState(stacks, numbers, numbers, None, ends, None, None))
-    source = Rollout(5, 1, 1, 1.0, 1.0, (), None, None, window_steps=2)
-    window = source._read(state, np.array([1, 0, 1, 3, 4]), np.array([0, 1, 1, 0, 0]))
+    steps = Step(stacks, numbers, numbers, np.zeros_like(ends), ends)
+    state = jax.tree.map(jnp.array, RolloutState(steps, numbers, None))
+    plan = _Plan(*map(jnp.array, (numbers, numbers, [[2, 1, 3, 6, 8]])))  # Each is 2 t + n.
+    draw = Rollout(5, 1, 5, 2, 1, 1.0, 1.0, None, None).draw(state, plan, 0, 0)
+    window = jax.tree.map(lambda column: column[0], draw.windows)
+    assert window.sequence()[2].tolist() == [[10, 11], [0, 12]]  # The second starts an episode.
     assert window.continues.sum(axis=1).tolist() == [2, 1, 0, 1, 0]
     assert window.valid.sum(axis=1).tolist() == [2, 2, 1, 2, 1]
     assert window.states(2)[0].tolist() == [2, 3]
-    assert (window.states(1)[1].tolist(), window.actions[1].tolist()) == ([10, 11], [10, 11])
+    assert (window.states(1)[1].tolist(), window.steps.action[1].tolist()) == ([10, 11], [10, 11])
 
 
 def test_all_the_pieces_together_resume_exactly_and_reset_the_annealing():
@@ -312,7 +321,7 @@ def test_all_the_pieces_together_resume_exactly_and_reset_the_annealing():
     assert saved["trainer"]["annealed_from"] == (240 - 40) // 4
     jax.tree.map(
         np.testing.assert_array_equal,
-        load_agent("stopped").learner.acting_params,
+        load_agent("stopped").executor.acting_params,
         saved["learner"]["target"],
     )
 
@@ -372,7 +381,7 @@ def test_a_users_network_is_told_when_it_trains_unless_it_has_a_default():
 
     agent = DQNAgent(**VECTORS, network=Told)
     seen.clear()
-    agent.check_loss()
+    assert "loss" in agent.executor.programs.metric_names
     assert seen == [True, False]  # The online network, then the target.
     seen.clear()
     with pytest.warns(UserWarning, match="has a default, and always gets that"):

@@ -4,12 +4,12 @@ import jax
 import numpy as np
 import pytest
 
-from agents.acting.policy import ActorState, Step
-from agents.sources.block_sums import BlockSums
-from agents.sources.device_ring import DeviceRing
-from agents.sources.host_replay import HostReplay
-from agents.sources.protocol import Moment
-from agents.sources.window import Reading, Window
+from agents.stores.host_replay import HostReplay, as_trees
+from agents.stores.priorities import BlockSums
+from agents.stores.protocol import Successor
+from agents.stores.ring import Ring
+from agents.stores.staged import Staged
+from agents.stores.window import Step
 from replay.circular_replay_buffer import ReplayBuffer
 from replay.core.priorities import PriorityRule
 from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
@@ -20,54 +20,57 @@ RULE = PriorityRule(alpha=1.0, beta=0.5)
 
 
 class Host:
-    def __init__(self, num_envs, stack_size, horizon, rows, rule, window_steps=0):
-        self.reading = Reading(horizon, GAMMA, window_steps=window_steps)
+    def __init__(self, num_envs, stack_size, horizon, rows, rule, window_steps=0, short=False):
         dimensions = ((2,), stack_size, rows * num_envs, DRAW[1], horizon, GAMMA)
         options = {"observation_dtype": np.int32, "num_streams": num_envs, "seed": 0}
+        options["short_returns"] = short
         self.replay = ReplayBuffer(*dimensions, **options)
         if rule:
             self.replay = PrioritizedReplayBuffer(*dimensions, **options, priority_rule=rule)
-        self.source = HostReplay(lambda: self.replay, self.reading, DRAW)
-        self._draw = jax.jit(self.source.draw)
+        example = Step(np.zeros((stack_size, 2), np.int32), np.int32(0), 0.0, False, False)
+        self.host = HostReplay(self.replay, example)
+        self.store = Staged(max(horizon, window_steps), DRAW)
+        self._draw = jax.jit(self.store.draw)
+        self.transitions = jax.jit(jax.vmap(lambda window: window.transitions(GAMMA, horizon)))
 
-    def add(self, frames, actions, step, restarts):
-        self.replay.add_steps(frames[None], actions[None], step.rewards[None], step.terminals[None])
-        for env in np.flatnonzero(step.truncations | restarts):
-            self.replay.truncate(step.frames[env], stream=env)
+    def add(self, step, last_frames, restarts):
+        self.host.add(jax.tree.map(lambda column: column[None], step), last_frames)
+        self.host.truncate(restarts, last_frames)
 
     def priorities(self):
         return self.replay.all_priorities()[0][: self.replay.replay_capacity]
 
     def draw(self):
-        staged, slots = self.source.stage(0)
-        return self._draw(staged, None, 0, Moment(0))._replace(indices=slots)
+        rows, weights, slots = self.store.stage(self.replay, 0)
+        return self._draw(as_trees(rows, self.host.example), weights)._replace(indices=slots)
 
     def prioritize(self, slots, losses):
-        self.source.set_priorities(slots, losses)
+        if isinstance(self.replay, PrioritizedReplayBuffer):
+            self.replay.update_priorities(slots.ravel(), losses.ravel())
 
 
 class Device(Host):
     """It keeps the host's replay too, as in training."""
 
-    def __init__(self, num_envs, stack_size, horizon, rows, rule, window_steps=0):
-        super().__init__(num_envs, stack_size, horizon, rows, rule, window_steps)
-        self.ring = ring = DeviceRing(stack_size, self.reading, DRAW, rule)
-        self.state, self._draws = ring.restore(self.replay, {}), 0
+    def __init__(self, num_envs, stack_size, horizon, rows, rule, window_steps=0, short=False):
+        super().__init__(num_envs, stack_size, horizon, rows, rule, window_steps, short)
+        self.ring = ring = Ring(stack_size, horizon, short, self.store.window_length, DRAW, rule)
+        self.state, self._draws = ring.restore(self.host, {}), 0
         functions = (ring.add, ring.truncate, ring.draw, ring.prioritize)
         self._add, self._truncate, self._draw, self._prioritize = map(jax.jit, functions)
 
-    def add(self, frames, actions, step, restarts):
-        super().add(frames, actions, step, restarts)
-        actor = ActorState(frames[:, None], actions, None, None)
-        self.state = self._add(self.state, None, actor, step)
-        self.state = self._truncate(self.state, None, actor, step._replace(truncations=restarts))
+    def add(self, step, last_frames, restarts):
+        super().add(step, last_frames, restarts)
+        stacked, successor = step.observation[:, None], Successor(last_frames, None)
+        self.state = self._add(self.state, step._replace(observation=stacked), successor)
+        self.state = self._truncate(self.state, restarts, successor)
 
     def priorities(self):
         return np.ravel(self.state.priorities.leaves)[: self.replay.replay_capacity]
 
     def draw(self):
         self._draws += 1
-        return self._draw(self.state, np.zeros(2, np.uint32), self._draws, Moment(0))
+        return self._draw(self.state, np.zeros(2, np.uint32), self._draws, 0)
 
     def prioritize(self, slots, losses):
         self.state = self._prioritize(self.state, slots, losses)
@@ -80,20 +83,23 @@ def vector_step(model, rng, sampler):
     is_cut, is_announced = finals > 0, rng.random(len(finals)) < 0.5
     pairs = [np.stack([column] * 2, axis=1).astype(np.int32) for column in (frames, finals)]
     # A cap may fall on a terminal step, which it must leave terminal.
+    truncated = (is_cut | terminals) & is_announced
     step = Step(
-        pairs[1], rewards.astype(np.float32), terminals, (is_cut | terminals) & is_announced
+        pairs[0], actions.astype(np.int32), rewards.astype(np.float32), terminals, truncated
     )
-    sampler.add(pairs[0], actions.astype(np.int32), step, is_cut & ~is_announced)
+    sampler.add(step, pairs[1], is_cut & ~is_announced)
 
 
-def assert_draw_matches(draw, expected, horizon):
-    columns = (np.reshape(c, (-1, *c.shape[2:])).tolist() for c in map(np.array, draw.batches))
+def assert_draw_matches(sampler, draw, expected, horizon):
+    batches = map(np.array, sampler.transitions(draw.windows))
+    columns = (np.reshape(c, (-1, *c.shape[2:])).tolist() for c in batches)
     for slot, state, action, total, discount, following in zip(
         np.ravel(draw.indices).tolist(), *columns, strict=True
     ):
-        assert discount in (0, GAMMA**horizon)
         found = (tuple(state[0]), action, total, tuple(following[0]) if discount else None)
-        assert found == expected[slot]
+        assert found == expected[slot][:4]
+        steps = expected[slot][4] if expected[slot][4:] else horizon
+        assert discount in (0, GAMMA**steps)
 
 
 SAMPLERS = pytest.mark.parametrize("sampler_type", [Host, Device])
@@ -101,18 +107,24 @@ SAMPLERS = pytest.mark.parametrize("sampler_type", [Host, Device])
 
 @SAMPLERS
 @pytest.mark.parametrize(
-    ("num_envs", "stack_size", "horizon", "rows", "rule"),
-    [(1, 4, 3, 23, RULE), (3, 1, 1, 2, None), (8, 2, 5, 7, RULE), (64, 4, 1, 70, None)],
+    ("num_envs", "stack_size", "horizon", "rows", "rule", "short"),
+    [
+        (1, 4, 3, 23, RULE, False),
+        (3, 1, 1, 2, None, False),
+        (8, 2, 5, 7, RULE, False),
+        (64, 4, 1, 70, None, False),
+        (4, 2, 4, 11, RULE, True),
+    ],
 )
 def test_transitions_and_priorities_equal_the_models(
-    sampler_type, num_envs, stack_size, horizon, rows, rule
+    sampler_type, num_envs, stack_size, horizon, rows, rule, short
 ):
     rng, model = np.random.default_rng(num_envs), NaiveReplay(stack_size, horizon, GAMMA, num_envs)
-    sampler = sampler_type(num_envs, stack_size, horizon, rows, rule)
+    sampler = sampler_type(num_envs, stack_size, horizon, rows, rule, short=short)
     by_state, largest = {}, 1.0  # No two transitions share a state.
     for _ in range(80):
         vector_step(model, rng, sampler)
-        expected = model.transitions(rows)
+        expected = model.transitions(rows) | (model.short_transitions(rows) if short else {})
         priorities = np.zeros(rows * num_envs)
         for slot, (state, *_) in expected.items():
             priorities[slot] = by_state.setdefault(state, largest)
@@ -121,7 +133,7 @@ def test_transitions_and_priorities_equal_the_models(
             continue
 
         draw = sampler.draw()
-        assert_draw_matches(draw, expected, horizon)
+        assert_draw_matches(sampler, draw, expected, horizon)
         slots = np.array(draw.indices)
         weights = priorities[slots] ** -0.5
         np.testing.assert_allclose(draw.weights, weights / weights.max(1, keepdims=True), 1e-5)
@@ -161,10 +173,10 @@ def test_a_ring_that_is_rebuilt_from_the_hosts_replay_draws_the_same():
         vector_step(model, rng, sampler)
         if t > 10:
             sampler.prioritize(sampler.draw().indices, rng.random(DRAW, np.float32) * t)
-    sampler.ring.save(sampler.state, sampler.replay)
+    sampler.ring.save(sampler.state, sampler.host)
     draws = (
-        jax.device_get(sampler._draw(state, np.ones(2, np.uint32), 0, Moment(0)))
-        for state in (sampler.state, sampler.ring.restore(sampler.replay, {}))
+        jax.device_get(sampler._draw(state, np.ones(2, np.uint32), 0, 0))
+        for state in (sampler.state, sampler.ring.restore(sampler.host, {}))
     )
     np.testing.assert_equal(*draws)
 
@@ -190,9 +202,9 @@ def test_windows_longer_than_the_horizon_and_their_masks_equal_the_models(sample
         if step < 3:
             continue
         draw, expected = sampler.draw(), model.windows(17, 5)
-        assert_draw_matches(draw, model.transitions(17), 2)
-        frames, actions, _, terminals, present = (np.array(column[0]) for column in draw.windows)
-        window = Window(frames, actions, None, terminals, present)
+        assert_draw_matches(sampler, draw, model.transitions(17), 2)
+        window = jax.tree.map(lambda column: np.array(column[0]), draw.windows)
+        frames, actions = window.steps[:2]
         columns = (np.array(draw.indices[0]), np.array(window.valid), np.array(window.continues))
         for row, (slot, valid, continues) in enumerate(zip(*columns, strict=True)):
             found = [

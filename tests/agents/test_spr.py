@@ -5,7 +5,8 @@ import pytest
 
 from agents import SPR, LossContext
 from agents.auxiliary.module import Steps
-from agents.sources.window import Window
+from agents.networks.bound import bind
+from agents.stores.window import Window
 from runner.run_experiment import create_runner, load_gin_configs
 from tests.helpers import metrics
 
@@ -22,7 +23,7 @@ def test_its_loss_falls_on_real_frames_and_its_features_do_not_collapse():
     bindings += ["NatureNetwork.hidden_units = 128"]
     load_gin_configs("spr.gin", [*bindings, "create_runner.schedule = 'continuous_train'"])
     runner = create_runner("run")
-    first = runner.agent.learner.weights()
+    first = runner.agent.weights()
     runner.run_experiment()
     losses = [row["spr_loss"] / 5 for row in metrics("run") if "spr_loss" in row]
 
@@ -37,7 +38,7 @@ def test_its_loss_falls_on_real_frames_and_its_features_do_not_collapse():
 
     def spread(weights):
         """The mean squared distance between two states' unit projections. Collapse makes it 0."""
-        network = agent.learner.algorithm.bind(weights)
+        network = bind(agent.module, weights)
         projected = np.array(network.project(network.intermediates(states[:256])["latent"]))
         units = projected / np.linalg.norm(projected, axis=1, keepdims=True)
         return 2 * units.var(axis=0).sum()
@@ -45,19 +46,19 @@ def test_its_loss_falls_on_real_frames_and_its_features_do_not_collapse():
     def loss_on_futures(shift):
         """Without augmentation. A `shift` gives each state the future of another."""
         slots = agent.replay.draw_uniformly(256, np.random.default_rng(0))
-        window = Window(*agent.replay.read_windows(slots, agent.reading.length))
+        window = Window.of(agent.replay.read_windows(slots, agent.window_length))
         steps = Steps(
             lambda k: np.roll(window.states(k), shift * bool(k), axis=0),
-            *(window.actions, window.rewards, window.valid, window.continues),
+            *(window.steps.action, window.steps.reward, window.valid, window.continues),
         )
-        params = agent.learner.state.params
-        network = agent.learner.algorithm.bind(params)
+        params = agent.learner.params
+        network = bind(agent.module, params)
         context = LossContext(network, network, None, steps, None, 0, agent.num_actions)
         terms = SPR(weight=1.0).apply({"params": params["auxiliary"]["spr"]}, context)
         return float(terms["spr_loss"].mean())
 
     own, others = loss_on_futures(0), loss_on_futures(1)
-    both = (first, agent.learner.state.params)
+    both = (first, agent.learner.params)
     ranks, spreads = list(map(rank, both)), list(map(spread, both))
     print("loss", np.round(losses, 4), "rank", ranks, "spread", spreads, "futures", own, others)
     assert losses[-1] < losses[0] / 3

@@ -14,11 +14,10 @@ import numpy as np
 import pytest
 
 from agents import shift_and_intensity
-from agents.backend import xla
-from agents.config import gin_state
-from agents.learning.whole_loss import Sample
+from agents.backend import gin_state
+from agents.core.update import Sample
 from agents.protocols import Transitions
-from agents.sources.window import Window
+from agents.stores.window import Step, Window, up_to_first
 from replay.errors import UserError
 from replay.fixed_replay_buffer import FixedReplayBuffer
 from runner.envs import stacked_atari_environment
@@ -65,9 +64,7 @@ def test_same_loss_and_gradients(dopamine, preset, monkeypatch):
     load_gin_configs(f"{preset}.gin")
     agent = create_agent(create_atari_environment())
     online, target = (
-        jax.tree.map(
-            lambda x: x + rng.normal(0, 0.01, x.shape).astype(np.float32), agent.learner.weights()
-        )
+        jax.tree.map(lambda x: x + rng.normal(0, 0.01, x.shape).astype(np.float32), agent.weights())
         for _ in range(2)
     )
     # With other draws a ReLU can fall within rounding of 0, and be on for one side alone.
@@ -96,7 +93,7 @@ def test_same_loss_and_gradients(dopamine, preset, monkeypatch):
     batch = Transitions(
         given["states"], given["actions"], given["returns"], discounts, given["next_states"]
     )
-    gradient = xla.jit(jax.grad(agent.learner.algorithm.objective, has_aux=True))
+    gradient = agent.jit(jax.grad(agent.executor.core.update.objective, has_aux=True))
     gradients, result = gradient(online, target, Sample(batch, weights), jax.random.key(0))
     assert result.metrics["loss"] == pytest.approx(their_loss, rel=1e-5)
     assert_same_gradients(under_their_names(gradients), their_gradients)
@@ -113,7 +110,7 @@ class AugmentedWindow(Window):
     """Its frames are states [B, K + 1, ...], each augmented already."""
 
     def states(self, steps):
-        return self.frames[:, steps]
+        return self.steps.observation[:, steps]
 
 
 def under_sprs_names(params):
@@ -146,9 +143,7 @@ def test_same_loss_and_gradients_on_an_augmented_batch(dopamine, preset, monkeyp
     agent, is_spr = create_agent(create_atari_environment()), preset == "spr"
     agent.augmentation = None
     online, target = (
-        jax.tree.map(
-            lambda x: x + rng.normal(0, 0.01, x.shape).astype(np.float32), agent.learner.weights()
-        )
+        jax.tree.map(lambda x: x + rng.normal(0, 0.01, x.shape).astype(np.float32), agent.weights())
         for _ in range(2)
     )
     rename = under_sprs_names if is_spr else under_their_names
@@ -176,8 +171,9 @@ def test_same_loss_and_gradients_on_an_augmented_batch(dopamine, preset, monkeyp
     monkeypatch.setattr(jax.random, "normal", lambda _, shape: normals[shape[0]])
     discounts = np.where(given["terminals"], 0, given["discount"]).astype(np.float32)
     batch = Transitions(states[:, 0], actions[:, 0], given["returns"], discounts, states[:, 6])
-    window = AugmentedWindow(states, actions, np.zeros((32, 6)), ends) if is_spr else None
-    gradient = xla.jit(jax.grad(agent.learner.algorithm.objective, has_aux=True))
+    steps = Step(states, actions, np.zeros((32, 6)), ends, np.zeros_like(ends))
+    window = AugmentedWindow(steps, up_to_first(ends)) if is_spr else None
+    gradient = agent.jit(jax.grad(agent.executor.core.update.objective, has_aux=True))
     sample = Sample(batch, given["weights"], window)
     gradients, result = gradient(online, target, sample, jax.random.key(0))
     assert result.metrics["loss"] == pytest.approx(their_loss, rel=1e-5)
@@ -220,9 +216,7 @@ def assert_has_the_literals(file, runner):
     compared = 0
     for owner, name, text in literals:
         setting = renamed.get(name, name)
-        is_overridden = (
-            getattr(runner.agent.learner.network, "noisy", 0) and name == "epsilon_train"
-        )
+        is_overridden = getattr(runner.agent.module, "noisy", 0) and name == "epsilon_train"
         if setting in ours and f"{owner}.{name}" not in gin_state.ignored and not is_overridden:
             if name != "optimizer":
                 assert ours[setting] == ast.literal_eval(text.strip()), (file, name)

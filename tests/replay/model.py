@@ -70,6 +70,21 @@ class NaiveReplay:
                     found[slot] = (self._stack(episode, t), action, total, following)
         return found
 
+    def short_transitions(self, ring_size=10**9):
+        """As `transitions`, for the steps that a truncation follows within n. Adds their n."""
+        found = {}
+        for stream, episodes in enumerate(self.streams):
+            for episode in (each for each in episodes if each.ending == "truncated"):
+                length = len(episode.actions)
+                for t in range(max(length - self.horizon + 1, 0), length):
+                    row = episode.first_row + t
+                    if row - self.stack_size + 1 >= self.rows(stream) - ring_size:
+                        total = sum(self.gamma**j * r for j, r in enumerate(episode.rewards[t:]))
+                        states = self._stack(episode, t), self._stack(episode, length)
+                        transition = (states[0], episode.actions[t], total, states[1], length - t)
+                        found[stream * ring_size + row % ring_size] = transition
+        return found
+
     def windows(self, ring_size, length):
         """Slot -> each step within `length` and the episode: (action, next state or None)."""
         found = {}

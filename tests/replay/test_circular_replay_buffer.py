@@ -5,7 +5,7 @@ import pytest
 
 from replay.circular_replay_buffer import ReplayBuffer, ReplayElement
 from replay.prioritized_replay_buffer import PrioritizedReplayBuffer
-from tests.replay.model import filled
+from tests.replay.model import as_tuples, filled
 
 SHAPE = (84, 84)
 
@@ -214,3 +214,17 @@ def test_rows_written_before_an_error_are_counted():
     with pytest.raises(OverflowError):
         buffer.add(np.ones(2), 0, 0, 0, final_observation=[300, 1])
     assert buffer.add_count == buffer.cursor() == 2
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_short_returns_and_their_discounts_equal_the_models(seed):
+    case = filled(ReplayBuffer, seed, steps=150, short_returns=True)
+    whole = case.model.transitions(case.size)
+    expected = {slot: (*each, case.model.horizon) for slot, each in whole.items()}
+    expected |= case.model.short_transitions(case.size)
+    slots = [s for s in range(case.buffer.replay_capacity) if case.buffer.is_valid_transition(s)]
+    assert slots == sorted(expected)
+    batch = case.buffer.sample_transition_batch(len(slots), slots)
+    assert as_tuples(batch) == [expected[slot][:4] for slot in slots]
+    discounts = [0 if expected[slot][3] is None else 0.5 ** expected[slot][4] for slot in slots]
+    assert batch.discount.tolist() == discounts

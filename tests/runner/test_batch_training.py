@@ -157,7 +157,7 @@ def test_our_agents_are_rebuilt_for_analysis_and_grouped_by_their_settings():
     gin.clear_config()
     assert attempt("runs") == 0
 
-    output, weights = Output("runs/b"), agent.learner.weights()
+    output, weights = Output("runs/b"), agent.weights()
     assert output["checkpoints.npy"].tolist() == [-1, 0, 1]
     layers = [(weights[n]["kernel"], weights[n]["bias"]) for n in ("dense_0", "dense_1")]
     _, features = perceptron(output["states.npz"]["state"], layers, bounds)

@@ -52,7 +52,7 @@ def test_it_holds_real_steps_of_that_policy_and_resumes_exactly(flags):
             np.testing.assert_allclose(cartpole.step(action)[0], after, atol=1e-5)
     agent = load_agent(flags[0].split("=")[1])
     states = np.concatenate([each.observations[: len(each.actions)] for each in whole])
-    greedy = agent.inspect(agent.learner.state.params, states[..., None]).outputs.argmax(axis=1)
+    greedy = agent.inspect(agent.learner.params, states[..., None]).outputs.argmax(axis=1)
     taken = np.concatenate([episode.actions for episode in whole])
     assert np.mean(greedy == taken) == pytest.approx(0.75, abs=0.05)
 

@@ -51,9 +51,7 @@ def test_load_agent_takes_the_chosen_weights_and_leaves_gin_alone(weights_only):
     gin.bind_parameter("RainbowAgent.gamma", 0.25)
     agent = load_agent(weights_only, 1)
     saved = safetensors.numpy.load_file(weights_only / "checkpoints/weights.1.safetensors")
-    np.testing.assert_array_equal(
-        agent.learner.weights()["head"]["kernel"], saved["params/head/kernel"]
-    )
+    np.testing.assert_array_equal(agent.weights()["head"]["kernel"], saved["params/head/kernel"])
     assert (agent.eval_mode, agent.gamma, agent.vmax) == (True, 0.99, 100)
     assert gin.get_bindings("RainbowAgent") == {"gamma": 0.25}
 
@@ -120,7 +118,7 @@ def test_a_loaded_agent_acts_under_its_runs_bindings():
     run = train_cartpole("run", *bindings, "Runner.num_iterations = 1")
     gin.clear_config()
     agent, states = load_agent(run), np.random.default_rng(0).normal(size=(12, 4))
-    (layer,) = agent.learner.weights().values()
+    (layer,) = agent.weights().values()
     assert (
         agent.batch_act(states).tolist()
         == (states @ layer["kernel"] + layer["bias"]).argmin(1).tolist()
@@ -170,7 +168,7 @@ def test_a_record_holds_the_scored_episodes_with_returns_and_estimates(capsys):
     for game in range(9):
         rows = {name: steps[name][steps["game"] == game] for name in steps}
         states = np.stack([np.vstack([np.zeros(4), rows["obs"][:-1]]), rows["obs"]], axis=-1)
-        values = agent.learner.apply(agent.learner.state.params, states).outputs
+        values = agent.inspect(agent.learner.params, states).outputs
         np.testing.assert_allclose(rows["estimate"], values.max(-1), atol=1e-5)
         returns = rows["discounted_return"]
         np.testing.assert_allclose(returns[:-1], 1 + 0.99 * returns[1:])

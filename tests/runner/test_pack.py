@@ -107,7 +107,7 @@ def test_runs_with_other_settings_share_no_pack():
         return runner
 
     (runner,) = Pack("pack", [5, 9], create_but_the_first).runners
-    assert runner.agent.learner.weights()["dense_0"]["bias"].shape == (9,)
+    assert runner.agent.weights()["dense_0"]["bias"].shape == (9,)
 
 
 def planned(setting, seed):

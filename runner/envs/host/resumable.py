@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from agents.acting.chunks import Chunk, CompiledStep
+from agents.core.chunks import Chunk, CompiledStep
 from replay.disk.storage import Tree
 from runner.envs.host.wrappers import Normalizers, pooled
 from runner.envs.vector import CompilableEnv, StepResult, VectorEnv, episode_ends
@@ -94,11 +94,13 @@ class ResumableEnv:
     def played(self, chunk: Chunk) -> None:
         assert self._compilable
         self._compilable.take_over(chunk.env_state)
-        rewards = chunk.steps.rewards.sum(axis=0, dtype=np.float64).tolist()
-        for log, actions, reward in zip(self.logs, chunk.actions.T.tolist(), rewards, strict=True):
+        rewards = chunk.played.seen.reward.sum(axis=0, dtype=np.float64).tolist()
+        for log, actions, reward in zip(
+            self.logs, chunk.played.action.T.tolist(), rewards, strict=True
+        ):
             log.actions.extend(actions)
             log.total_reward += reward
-        self._observations = chunk.steps.frames[-1]
+        self._observations = chunk.played.seen.observation[-1]
 
     def statistics(self) -> Tree:
         return pooled([each.state() for each in self._normalizers] or [{}])

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from agents.base_agent import BaseAgent
+from agents.agent import BaseAgent
 from agents.changes import Changes
+from agents.core import weights
 from replay.disk.storage import PathLike, Tree
 from replay.errors import SettingError
 from runner.config import allowed_changes
@@ -66,7 +67,7 @@ class Fork:
                 f"{self.iteration} nothing to do. Bind it to {self.iteration + 2} or more."
             )
         try:
-            agent.learner.require_fit(self._learner)
+            weights.require_fit(self._learner, agent.learner)
         except SettingError as error:
             names = ", ".join(altering)
             raise SettingError(

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator, Mapping
 
-from agents.base_agent import BaseAgent
+from agents.agent import BaseAgent
 from replay.errors import SettingError
 from runner.config.plan import Plan
 from runner.config.resolved_config import ResolvedConfig

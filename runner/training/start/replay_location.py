@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from agents import ReplayAgent
-from agents.base_agent import BaseAgent
-from agents.sources.device_ring import ring_bytes
+from agents import OffPolicyAgent
+from agents.agent import BaseAgent
+from agents.stores.ring import ring_bytes
 from replay.errors import SettingError
 from runner.config.plan import Plan
 from runner.output import console
@@ -35,7 +35,7 @@ def choose(
     An environment that `is_jax` gains from a ring on a CPU too, as its chunks then span updates.
     """
     asked = plan.replay_location
-    if plan.replay_dir or not isinstance(agent, ReplayAgent):
+    if plan.replay_dir or not isinstance(agent, OffPolicyAgent):
         wording = "fixed replay on the host" if plan.replay_dir else "rollouts on the device"
         if asked not in ("auto", "host" if plan.replay_dir else "device"):
             console.warn(f"Runner.replay_location has no effect: this run has its {wording}.")
@@ -46,7 +46,7 @@ def choose(
     placement = Placement("host", 0, "replay on the host")
     if wanted == "device":
         capacity = agent.replay_size.replay_capacity
-        needed = ring_bytes(capacity, agent.frame_shape, agent.frame_dtype)
+        needed = ring_bytes(capacity, agent.executor.programs.example_step)
         sizes = f"needs {console.size(needed)} on the device, which has {console.size(room)} for it"
         if needed <= room:
             placement = Placement(
@@ -78,9 +78,9 @@ def room_for_ring(spare_on_host: float) -> float:
 
 def wanted_bytes(plan: Plan, agent: BaseAgent) -> int:
     """The bytes that the replay would take on an accelerator, or 0 if it stays on the host."""
-    if plan.replay_dir or plan.replay_location == "host" or not isinstance(agent, ReplayAgent):
+    if plan.replay_dir or plan.replay_location == "host" or not isinstance(agent, OffPolicyAgent):
         return 0
-    return ring_bytes(agent.replay_size.replay_capacity, agent.frame_shape, agent.frame_dtype)
+    return ring_bytes(agent.replay_size.replay_capacity, agent.executor.programs.example_step)
 
 
 def limits() -> tuple[float, float]:
@@ -91,7 +91,7 @@ def limits() -> tuple[float, float]:
 def with_placement(needs: Needs, placement: Placement, agent: BaseAgent) -> Needs:
     if jax.default_backend() == "cpu":
         return dataclasses.replace(needs, memory=needs.memory + placement.device_bytes)
-    learner = sum(leaf.nbytes for leaf in jax.tree.leaves(agent.learner.state))
+    learner = sum(leaf.nbytes for leaf in jax.tree.leaves(agent.learner))
     return dataclasses.replace(needs, device=placement.device_bytes + learner)
 
 

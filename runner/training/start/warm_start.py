@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from agents import RainbowAgent
-from agents.base_agent import BaseAgent
+from agents.agent import BaseAgent
 from agents.networks.base import is_head
 from agents.networks.bound import AUXILIARY
 from replay.disk.storage import Tree
@@ -59,7 +59,7 @@ def load(
 ) -> Source:
     """Gives the online and target networks those weights. The optimizer starts afresh."""
     saved, their_game, settings, *_ = found = _read(source, iteration)
-    own = agent.learner.weights()
+    own = agent.weights()
     heads, their_heads = ({n: w[n] for n in filter(is_head, w)} for w in (own, saved))
     fits = _shapes(heads) == _shapes(their_heads) and _means_the_same(agent, settings)
     if fresh_head or not fits or _actions_differ(game, their_game):
@@ -74,18 +74,17 @@ def load(
     if "embedding" in own:  # IQN can start from another agent's torso.
         saved.setdefault("embedding", own["embedding"])
     try:
-        agent.learner.load_weights(saved)
+        agent.executor.load_weights(saved, saved)
     except SettingError as error:
         raise SettingError(f"--init_from={source}: {error.message}") from None
-    agent.learner.sync_target()
     return found._replace(weights={})
 
 
 def freeze_torso(agent: BaseAgent) -> None:
-    layers = list(agent.learner.state.params)
+    layers = list(agent.learner.params)
     if not any(map(is_head, layers)):
         raise SettingError('--freeze_torso needs a network whose output layer is named "head".')
-    agent.learner.freeze([name for name in layers if not is_head(name) and name != AUXILIARY])
+    agent.frozen_layers = [name for name in layers if not is_head(name) and name != AUXILIARY]
 
 
 def _read(source: Path, iteration: int | str) -> Source:

@@ -143,13 +143,13 @@ def test_the_real_runs(dopamine_files, name, message, iterations, capsys):
 def test_each_atari_agent_is_rebuilt_from_its_checkpoint(preset, name):
     load_gin_configs(f"{preset}.gin")
     original = create_agent(create_atari_environment())
-    write_checkpoint(0, under_their_names(original.learner.weights())["params"])
+    write_checkpoint(0, under_their_names(original.weights())["params"])
     gin.clear_config()
     weights = checkpoints.read_weights(Path("run/checkpoints/ckpt.0"))
     rebuilt = checkpoints.build_agent(weights, name, None, None, seed=1)
-    rebuilt.learner.load_weights(weights)
+    rebuilt.load_weights(weights)
     assert (type(rebuilt), rebuilt.output_shape) == (type(original), original.output_shape)
-    np.testing.assert_equal(rebuilt.learner.weights(), original.learner.weights())
+    np.testing.assert_equal(rebuilt.weights(), original.weights())
 
 
 def test_a_replay_whose_path_names_another_game_is_refused(capsys):

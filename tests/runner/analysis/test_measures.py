@@ -21,7 +21,7 @@ def real_features():
     env, agent = stacked_atari_environment("Seaquest"), DQNAgent(num_actions=18)
     env.reset(seed=0)
     states = np.array([env.step(action)[0] for action in RNG.integers(18, size=400)])
-    return agent.inspect(agent.learner.state.params, states).features[:, :200]
+    return agent.inspect(agent.learner.params, states).features[:, :200]
 
 
 @pytest.mark.parametrize(

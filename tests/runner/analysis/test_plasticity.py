@@ -28,7 +28,7 @@ def with_dead_units(weights, alive):
 
 def test_it_separates_a_fresh_network_from_one_with_most_units_dead_and_repeats():
     agent = build()
-    weights, probe = agent.learner.weights(), Plasticity(agent, STATES, METHOD)
+    weights, probe = agent.weights(), Plasticity(agent, STATES, METHOD)
     fresh, dead = probe.measure(weights), probe.measure(with_dead_units(weights, 2))
     assert min(fresh["plasticity"], fresh["plasticity_fresh"]) > 0.35
     assert dead["plasticity"] < 0.15
@@ -45,7 +45,7 @@ def test_it_separates_a_fresh_network_from_one_with_most_units_dead_and_repeats(
 @pytest.mark.parametrize("kind", [RainbowAgent, ImplicitQuantileAgent, PPOAgent])
 def test_every_kind_of_output_is_fitted_and_another_seed_has_other_targets(kind):
     agent = build(kind)
-    weights, probe = agent.learner.weights(), Plasticity(agent, STATES, METHOD)
+    weights, probe = agent.weights(), Plasticity(agent, STATES, METHOD)
     fresh = probe.measure(weights)
     assert fresh["plasticity"] > 0.15 + probe.measure(with_dead_units(weights, 2))["plasticity"]
     other = Method(**vars(METHOD) | {"seed": 1})

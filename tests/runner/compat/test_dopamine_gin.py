@@ -158,7 +158,7 @@ def test_later_bindings_may_use_either_vocabulary():
     translated(MOUNTAIN_CAR, *bindings, "JaxDQNAgent.network = @networks.JaxFourierDQNNetwork")
     agent = create_runner("run").agent
     assert (agent.gamma, agent.double_dqn, agent.num_envs) == (0.5, True, 2)
-    assert isinstance(agent.learner.network, FourierNetwork)
+    assert isinstance(agent.module, FourierNetwork)
 
 
 def test_the_fourier_basis_by_hand():

@@ -135,8 +135,8 @@ def test_a_stored_config_that_imports_modules_of_a_release_opens():
     run.run_json.write_text(json.dumps(description))
     text = run.config.read_text().replace("MLPNet", "networks.MLPNet")
     run.config.write_text(f"import agents.dqn\nimport runner.session\n{text}")
-    stored = load_agent(ROOT / "tests/stored_runs/format_1").learner.weights()
-    np.testing.assert_equal(load_agent("run").learner.weights(), stored)
+    stored = load_agent(ROOT / "tests/stored_runs/format_1").weights()
+    np.testing.assert_equal(load_agent("run").weights(), stored)
 
 
 def test_a_runners_settings_cannot_be_assigned():

@@ -67,7 +67,7 @@ def run():
 
 def features(agent):
     states = np.ones((1, 4, 1), np.float32)
-    return float(agent.inspect(agent.learner.weights(), states).features[0, 0])
+    return float(agent.inspect(agent.weights(), states).features[0, 0])
 
 
 @pytest.mark.parametrize(

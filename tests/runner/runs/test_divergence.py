@@ -92,7 +92,7 @@ def test_non_finite_weights_are_neither_scored_nor_trained_on(run, capsys):
     assert not Path("new/run.json").exists()
     assert evaluate.main(["--checkpoint_dir=run", "--iteration=0", "--episodes=1"]) == 0
     assert "Warning: run diverged" in capsys.readouterr().err
-    assert np.isnan(load_agent("run").learner.weights()["head"]["kernel"]).all()
+    assert np.isnan(load_agent("run").weights()["head"]["kernel"]).all()
     assert "are not finite" in capsys.readouterr().err
 
 

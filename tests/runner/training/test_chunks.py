@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from agents.base_agent import BaseAgent
+from agents.agent import BaseAgent
 from runner import train
-from runner.training import chunking
+from runner.training import loop
 from tests.helpers import assert_same_outcome, metrics, slow_except, stop_at, training_flags
 
 COMMON = [
@@ -77,6 +77,8 @@ def test_slow_steps_come_in_short_chunks_so_that_a_signal_is_heard(monkeypatch):
         return chunk
 
     monkeypatch.setattr(BaseAgent, "play_chunk", timed)
-    monkeypatch.setattr(time, "perf_counter", lambda: now + sum(lengths) * chunking._SECONDS / 4.9)
+    monkeypatch.setattr(
+        time, "perf_counter", lambda: now + sum(lengths) * loop._CHUNK_SECONDS / 4.9
+    )
     assert train.main(flags("host", "run", "RainbowAgent.update_period = 100")) == 0
     assert max(lengths) == 5

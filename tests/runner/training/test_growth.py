@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from runner.training.iterations import Iterations
+from runner.training.trainer import Trainer
 from tests.helpers import metrics, train_cartpole
 
 
@@ -17,22 +17,22 @@ from tests.helpers import metrics, train_cartpole
 def test_bytes_written_and_calls_made_stay_level(keep_replay, monkeypatch):
     monkeypatch.setattr("runner.training.sinks.dopamine_log._LOGGED_ROWS_PER_ITERATION", 10)
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    play, finish, calls, totals = Iterations.play, Iterations.finish, [0], []
+    play, finish, calls, totals = Trainer._turns, Trainer._finish_iteration, [0], []
 
     def count(*_):
         calls[0] += 1
 
-    def start_counting(iterations):
+    def start_counting(trainer):
         sys.setprofile(count)
-        return finish(iterations)
+        return finish(trainer)
 
-    def stop_counting(iterations):
+    def stop_counting(trainer):
         sys.setprofile(None)
         totals.append((psutil.Process().io_counters().write_chars, calls[0]))
-        return play(iterations)
+        return play(trainer)
 
-    monkeypatch.setattr(Iterations, "finish", start_counting)
-    monkeypatch.setattr(Iterations, "play", stop_counting)
+    monkeypatch.setattr(Trainer, "_finish_iteration", start_counting)
+    monkeypatch.setattr(Trainer, "_turns", stop_counting)
     bindings = ["Runner.num_iterations = 122", "Runner.training_steps = 2"]
     bindings += ["Runner.finish_episodes = False", "Runner.evaluation_steps = 0"]
     bindings += ["Runner.successful_score = 999", f"Runner.keep_replay = {keep_replay}"]

@@ -16,7 +16,7 @@ ANNEALED = ["create_optimizer.anneal_end = 40", "Runner.finish_episodes = False"
 
 def test_an_annealed_run_is_extended_or_forked_only_with_a_rate_to_go_on_with(capsys):
     def head():
-        return load_agent("run").learner.weights()["head"]["kernel"]
+        return load_agent("run").weights()["head"]["kernel"]
 
     train_cartpole("run", *ANNEALED, "Runner.num_iterations = 2")
     before, annealed = snapshot("run"), head()

@@ -38,7 +38,7 @@ def test_a_run_that_diverges_fails_by_name_and_keeps_its_last_good_save(agent, c
     assert 1 <= len(metrics("run")) <= 2
     assert all(np.isfinite(row["loss"]) for row in metrics("run"))
     assert 250 <= json.loads(Path("run/diverged.json").read_text())["agent_steps"] <= 262
-    weights = load_agent("run").learner.weights()
+    weights = load_agent("run").weights()
     assert all(np.isfinite(array).all() for array in jax.tree.leaves(weights))
 
 
@@ -68,8 +68,8 @@ def test_a_run_goes_on_from_an_agent_that_was_loaded_into_it():
         runner.agent.load("saved", with_replay=with_replay)
         runner.run_experiment()
         assert [metrics(folder)[0][name] for name in ("agent_steps", "updates")] == [400, updates]
-        start = load_agent(folder, "init").learner.weights()
-        np.testing.assert_equal(start, first.agent.learner.weights())
+        start = load_agent(folder, "init").weights()
+        np.testing.assert_equal(start, first.agent.weights())
 
     runner = create_runner("whole")
     runner.agent.load("saved")

@@ -1,1 +1,0 @@
-"""From frames to actions: frame stacks and exploration."""

@@ -1,1 +1,0 @@
-"""What makes a class or function configurable by gin."""

@@ -1,0 +1,47 @@
+"""What the core asks of an algorithm. A frozen copy of an agent answers it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+
+from agents.protocols import LossOutput, Transitions
+from agents.spaces import Spaces
+from agents.stores.window import Window
+
+
+class Algorithm(Protocol):
+    """Pure functions, which know nothing of files or clocks. `BaseAgent` describes each one."""
+
+    spaces: Spaces
+
+    @property
+    def state_spec(self) -> Any: ...
+
+    def network_inputs(self, states: Any, key: jax.Array) -> Any: ...
+
+    def initial_carry(self, batch_size: int) -> Any: ...
+
+    def act(
+        self,
+        network: Any,
+        carry: Any,
+        states: Any,
+        key: jax.Array,
+        exploration: Any,
+        training: bool,
+    ) -> tuple[Any, Any, Any]: ...
+
+    def state_values(self, outputs: Any) -> jax.Array: ...
+
+    def learning_rewards(self, rewards: jax.Array) -> jax.Array: ...
+
+    def batch(self, window: Window, updates: jax.Array) -> Any: ...
+
+    def transitions(self, window: Window) -> Transitions: ...
+
+    def augment(self, states: Any, key: jax.Array) -> Any: ...
+
+    def losses(
+        self,
+    ) -> tuple[Callable[..., LossOutput], Sequence[Callable[..., Mapping[str, jax.Array]]]]: ...

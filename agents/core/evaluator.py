@@ -1,0 +1,48 @@
+"""Acting for evaluation, with an actor of its own so that it leaves no trace in training."""
+
+from typing import Any
+
+import numpy as np
+
+from agents import spaces
+from agents.backend import packing
+from agents.core.chunks import Chunk, CompiledStep, Limits
+from agents.core.executor import Executor
+from agents.core.feed import Feed, actor_for, load_actor, saved_actor
+from agents.core.state import ActorState
+from replay.disk.storage import Tree
+
+
+class Evaluator:
+    """Plays with the executor's weights as they are, and changes nothing of its state."""
+
+    def __init__(self, executor: Executor, key: np.ndarray, feed: Feed) -> None:
+        self._executor, self.actor, self.feed = executor, ActorState(key), feed
+
+    def act(self, frames: Any) -> Any:
+        """Chooses actions [N, ...] for frames [N, ...]."""
+        params = self._see(frames)
+        message = self.feed.take(0)
+        self.actor, result = self._executor.programs.act(False, params, self.actor, message, None)
+        return packing.fetch(result)[0]
+
+    def play(self, frames: Any, env_step: CompiledStep, env_state: Any, limits: Limits) -> Chunk:
+        """Plays a chunk of steps from `frames`, in one dispatch."""
+        arguments = (self._see(frames), self.actor, self.feed.request(env_state, limits, 0))
+        self.actor, result = self._executor.programs.play(False, env_step, *arguments)
+        return self.feed.receive(result)
+
+    def save(self) -> Tree:
+        return saved_actor(self.actor, self.feed)
+
+    def load(self, saved: Tree) -> None:
+        self.actor = load_actor(saved, self._executor.programs, self.feed, training=False)
+
+    def _see(self, frames: Any) -> Any:
+        """Takes the frames to act on, and returns the weights to act with."""
+        executor = self._executor
+        executor.require_finite_losses()
+        self.feed.see(frames)
+        if spaces.batch_size(self.actor.stacks) != self.feed.num_envs:
+            self.actor = actor_for(self.actor.key, executor.programs, self.feed, training=False)
+        return executor.acting_params

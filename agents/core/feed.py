@@ -1,0 +1,131 @@
+"""The newest time step of N environments, on its way from the host to the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from agents import spaces
+from agents.backend import packing
+from agents.backend.packing import Packed
+from agents.core.acting import TimeStep
+from agents.core.chunks import Chunk, Limits, Request
+from agents.core.programs import Message, Programs
+from agents.core.state import ActorState
+from replay.disk.storage import Tree
+
+_CHUNK_BYTES = 2**22  # The frames of a chunk are fetched whole, however early it ends.
+_CHUNK_STEPS = 128
+
+
+class Feed:
+    """`exploration` gives the agent's exploration rate after so many agent steps."""
+
+    latest: TimeStep  # In NumPy arrays. Its frames are those to act on next.
+    sent: Packed[Message] | None  # `latest` on the device, once it has been sent.
+
+    def __init__(self, exploration: Callable[[int], float]) -> None:
+        self._schedule = exploration
+        self.exploration_start = 0  # The agent step from which the schedule counts.
+        self.start((), np.zeros(0, bool))
+
+    @property
+    def num_envs(self) -> int:
+        return len(self.latest.reward)
+
+    def start(self, frames: Any, ended: np.ndarray) -> None:
+        """Starts from frames [N, ...]. Where `ended`, they are an episode's last."""
+        self.put(TimeStep(frames, np.zeros(len(ended), np.float32), np.zeros_like(ended), ended))
+
+    def put(self, seen: TimeStep) -> None:
+        self.latest, self.sent = seen, None
+
+    def see(self, frames: Any) -> np.ndarray:
+        """Takes the frames to act on next.
+
+        Returns a mask of the environments so far that were restarted in mid-episode, unannounced.
+        """
+        latest, count = self.latest, spaces.batch_size(frames)
+        under_way = ~(latest.terminal | latest.truncated)
+        if count != self.num_envs:
+            self.start(frames, np.zeros(count, bool))
+            return under_way
+        pairs = list(zip(*map(jax.tree.leaves, (latest.observation, frames)), strict=True))
+        if all(was.tobytes() == now.tobytes() for was, now in pairs):
+            return np.zeros(count, bool)
+        differs = [(_bytes(was) != _bytes(now)).any(axis=1) for was, now in pairs]
+        interrupted = under_way & np.any(differs, axis=0)
+        self.put(latest._replace(observation=frames, truncated=latest.truncated | interrupted))
+        return interrupted
+
+    def cut(self) -> TimeStep:
+        """Ends every episode. Returns the latest step, with those that were under way truncated."""
+        latest = self.latest
+        self.put(latest._replace(truncated=np.ones_like(latest.truncated)))
+        return latest._replace(truncated=~(latest.terminal | latest.truncated))
+
+    def send(self, agent_steps: int, *, is_new: bool = False) -> Packed[Message]:
+        """Sends the latest step. Unless an environment restarts, acting reads the same message."""
+        exploration = np.float32(self._exploration(agent_steps))
+        self.sent = packing.send(Message(self.latest, exploration, np.bool_(is_new), np.True_))
+        return self.sent
+
+    def take(self, agent_steps: int) -> Packed[Message]:
+        """The message to act on. After that, every episode is under way."""
+        message, no = self.sent or self.send(agent_steps), np.zeros(self.num_envs, bool)
+        self.put(self.latest._replace(terminal=no, truncated=no))
+        return message
+
+    def request(self, env_state: Any, limits: Limits, agent_steps: int) -> Packed[Request]:
+        """Sends the request for a chunk that starts at the latest step."""
+        frame_bytes = sum(frames.nbytes for frames in jax.tree.leaves(self.latest.observation))
+        rates = np.zeros(min(max(_CHUNK_BYTES // frame_bytes, 1), _CHUNK_STEPS), np.float32)
+        length = min(limits.length, len(rates))
+        rates[:length] = [self._exploration(agent_steps + t * self.num_envs) for t in range(length)]
+        limits = limits._replace(length=length).on_device()
+        return packing.send(Request(env_state, self.latest, rates, limits))
+
+    def receive(self, result: Packed[Chunk]) -> Chunk:
+        """Fetches a chunk, less the rows that it did not fill."""
+        chunk = packing.fetch(result)
+        length = int(chunk.length)
+        played = jax.tree.map(lambda rows: rows[:length], chunk.played)
+        self.put(jax.tree.map(lambda rows: rows[-1], played.seen))
+        return chunk._replace(played=played, length=length)
+
+    def _exploration(self, agent_steps: int) -> float:
+        return self._schedule(max(agent_steps - self.exploration_start, 0))
+
+
+def _bytes(frames: np.ndarray) -> np.ndarray:
+    """Frames [N, ...] as bytes [N, n], in which NaN equals NaN."""
+    return frames.reshape(len(frames), -1).view(np.uint8)
+
+
+def actor_for(key: Any, programs: Programs, feed: Feed, *, training: bool) -> ActorState:
+    """An actor that has seen nothing yet, for the environments of `feed`."""
+    initial = programs.traced(programs.policies[training].initial_actor)
+    return initial(key, programs.example_step, feed.num_envs)
+
+
+def saved_actor(actor: ActorState, feed: Feed) -> Tree:
+    """What an actor and its feed need to go on in mid-episode."""
+    saved: Tree = {"key": actor.key}
+    if feed.num_envs:
+        trees = {"stacks": actor.stacks, "carry": actor.carry, "frames": feed.latest.observation}
+        saved |= {name: spaces.by_name(tree) for name, tree in trees.items()}
+        saved["ended"] = feed.latest.terminal | feed.latest.truncated
+    return jax.tree.map(np.array, saved)
+
+
+def load_actor(saved: Tree, programs: Programs, feed: Feed, *, training: bool) -> ActorState:
+    """The inverse of `saved_actor`."""
+    if "ended" not in saved:
+        feed.start((), np.zeros(0, bool))
+        return ActorState(saved["key"])
+    frames = spaces.from_names(saved["frames"], programs.example_step.observation)
+    feed.start(frames, saved["ended"])
+    actor = actor_for(saved["key"], programs, feed, training=training)
+    stacks, carry = (spaces.from_names(saved[n], getattr(actor, n)) for n in ("stacks", "carry"))
+    return actor._replace(stacks=stacks, carry=carry)

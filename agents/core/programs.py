@@ -1,0 +1,130 @@
+"""The compiled programs of a core. This is the only place where an agent calls `jit`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from agents.backend import packing, xla
+from agents.backend.packing import Packed
+from agents.core import chunks
+from agents.core.acting import TimeStep
+from agents.core.core import Core
+from agents.core.state import ActorState, Counters, State, Sums
+from agents.protocols import LearnerState
+from agents.stores.window import Step
+
+# Puts the gin bindings in force that the agent was built with. A user's configurable loss or
+# module reads them when it is traced, by which time a notebook may have bound others.
+Scope = Callable[[], Any]
+
+
+class Message(NamedTuple):
+    """All that the device is told in a single step."""
+
+    seen: TimeStep
+    exploration: Any  # float32: for acting on `seen.observation`.
+    is_new: Any  # bool: the step has yet to be stored.
+    learns: Any  # bool: the updates that are due may follow.
+
+
+class Programs:
+    """Each program is compiled when it is first called. Seeds of a pack share one `Programs`.
+
+    `learner` gives the shapes of the weights. Inputs and results cross to and from the device
+    packed into one array.
+    """
+
+    def __init__(
+        self, core: Core[Any], compiler: xla.Compiler, scope: Scope, learner: LearnerState
+    ) -> None:
+        self.core, self._compiler, self._scope = core, compiler, scope
+        self._learner = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), learner)
+        self.policies = {True: core.policy, False: dataclasses.replace(core.policy, training=False)}
+        self.forward = self.jit(core.forward)
+        self.transitions = self.jit(core.transitions)
+        self.act = self.jit(self._act, static_argnums=0)
+        self.play = self.jit(self._play, static_argnums=(0, 1))
+        self.play_and_learn = self.jit(self._play_and_learn, static_argnums=0, donate_argnums=1)
+        self.observe = self.jit(self._observe, donate_argnums=0)
+        self.truncate = self.jit(self._truncate, donate_argnums=0)
+        self.train = self.jit(self._train, donate_argnums=(0, 1, 2))
+
+    def traced(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, with the agent's bindings in force while it runs."""
+        return self._scope()(function)
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        return self._compiler.jit(self.traced(function), **options)
+
+    @functools.cached_property
+    def example_step(self) -> Step:
+        return self.traced(self.core.policy.example_step)(self._learner.params)
+
+    @functools.cached_property
+    def metric_names(self) -> list[str]:
+        """The names of the loss's scalars. Tracing the loss for them shows any mistake in it."""
+        core, step = self.core, self.example_step
+
+        def metrics(learner: LearnerState) -> Any:
+            arguments = (learner.params, learner.target_params, core.example_sample(step))
+            return core.update.objective(*arguments, learner.key)[1].metrics
+
+        return list(jax.eval_shape(self.traced(metrics), self._learner))
+
+    def _act(
+        self, training: bool, params: Any, actor: ActorState, message: Packed[Message], flag: Any
+    ) -> tuple[ActorState, Packed[Any]]:
+        """Returns the actions along with their extras for the host's replay, and with `flag`."""
+        seen, exploration, *_ = message.unpack()
+        actor = self.policies[training].act(params, actor, seen, exploration)
+        extras = () if self.core.store.keeps_extras else actor.extras
+        return actor, packing.pack((actor.action, extras, flag))
+
+    def _play(
+        self,
+        training: bool,
+        env_step: chunks.CompiledStep,
+        params: Any,
+        actor: ActorState,
+        request: Packed[chunks.Request],
+    ) -> tuple[ActorState, Packed[chunks.Chunk]]:
+        policy = self.policies[training]
+        actor, chunk = chunks.play(env_step, policy, None, params, actor, request.unpack())
+        return actor, packing.pack(chunk)
+
+    def _play_and_learn(
+        self, env_step: chunks.CompiledStep, state: State, request: Packed[chunks.Request]
+    ) -> tuple[State, Packed[chunks.Chunk]]:
+        core = self.core
+        state, chunk = chunks.play(env_step, core.policy, core, None, state, request.unpack())
+        return state, packing.pack(chunk)
+
+    # The actor's state comes apart from the rest, and is not donated: with overlap, acting has
+    # gone on from it.
+
+    def _observe(self, rest: State, actor: ActorState, message: Packed[Message]) -> State:
+        seen, _, is_new, learns = message.unpack()
+        observe = functools.partial(self.core.observe, seen=seen)
+        state = self.core.learn(xla.when(is_new, observe, rest._replace(actor=actor)), learns)
+        return state._replace(actor=rest.actor)
+
+    def _truncate(self, rest: State, actor: ActorState, seen: TimeStep) -> State:
+        return self.core.truncate(rest._replace(actor=actor), seen)._replace(actor=rest.actor)
+
+    def _train(
+        self, learner: LearnerState, counters: Counters, metrics: Sums, rows: Any, weights: Any
+    ) -> tuple[LearnerState, Counters, Sums, jax.Array]:
+        """Trains on a draw that the host has staged."""
+        draw = self.core.store.draw(rows, weights)
+        learner, counters, metrics, losses = self.core.train(learner, counters, metrics, draw)
+        # The host reads only these losses, which leave out any term of the whole batch.
+        return learner, counters, metrics, jnp.where(counters.diverged_at, jnp.nan, losses)
+
+
+def initialiser(core: Core[Any], scope: Scope) -> Callable[[Any], LearnerState]:
+    """The compiled `core.initial_learner`."""
+    return xla.jit_for_one_call(scope()(core.initial_learner))

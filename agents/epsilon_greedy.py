@@ -1,0 +1,86 @@
+"""One way to act: take a random one of the discrete actions with the chance epsilon."""
+
+import abc
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from agents import spaces
+from agents.agent import BaseAgent
+from agents.exploration import linearly_decaying_epsilon
+from agents.settings import Count, Fraction
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class EpsilonGreedyAgent(BaseAgent):
+    """Settings of the agents that choose among discrete actions by their values."""
+
+    # An `EpsilonSchedule`.
+    epsilon_fn: Callable[[int, int, int, float], float] = linearly_decaying_epsilon
+    epsilon_train: Fraction = 0.01  # Where the schedule ends.
+    epsilon_eval: Fraction = 0.001  # The chance of a random action in evaluation.
+    epsilon_decay_period: Count = 250_000  # Counted from when learning starts.
+
+    _not_compiled = (
+        *BaseAgent._not_compiled,
+        *("epsilon_fn", "epsilon_train", "epsilon_eval", "epsilon_decay_period"),
+    )
+
+    @property
+    @abc.abstractmethod
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape of the network's outputs for one state."""
+
+    @abc.abstractmethod
+    def q_values(self, outputs: jax.Array) -> jax.Array:
+        """From outputs [B, *output_shape] to action values [B, num_actions]."""
+
+    def state_values(self, outputs: jax.Array) -> jax.Array:
+        """From outputs [B, *output_shape] to the states' values [B]."""
+        return self.q_values(outputs).max(axis=-1)
+
+    def policy(self, outputs: jax.Array, key: jax.Array) -> jax.Array:
+        """From outputs [B, *output_shape] to the actions [B] of steps that do not explore."""
+        return self.q_values(outputs).argmax(axis=-1)
+
+    def exploration(self, step: int, training: bool) -> float:
+        if not training:
+            return self.epsilon_eval
+        schedule = self.epsilon_fn
+        if (
+            schedule is linearly_decaying_epsilon
+        ):  # It has no bindings, and gin takes 25 µs to look.
+            schedule = inspect.unwrap(schedule)
+        warmup = getattr(self, "min_replay_history", 0)
+        return schedule(self.epsilon_decay_period, step, warmup, self.epsilon_train)
+
+    def act(
+        self,
+        network: Any,
+        carry: Any,
+        states: Any,
+        key: jax.Array,
+        exploration: Any,
+        training: bool,
+    ) -> tuple[jax.Array, Any, Any]:
+        """A rollout keeps the network's outputs as the step's extras."""
+        explore_key, choose_key = jax.random.split(key)
+        coins, dice = jax.random.uniform(explore_key, (2, spaces.batch_size(states)))
+        explores, random_actions = coins < exploration, (dice * self.num_actions).astype(jnp.int32)
+
+        def choose() -> tuple[jax.Array, jax.Array]:
+            noise_key, input_key, policy_key = jax.random.split(choose_key, 3)
+            noisy = network.with_key(noise_key) if training else network
+            outputs = noisy(*self.network_inputs(states, input_key)).outputs
+            actions = jnp.where(explores, random_actions, self.policy(outputs, policy_key))
+            return actions.astype(jnp.int32), outputs.astype(jnp.float32)
+
+        if self.needs_values:
+            actions, outputs = choose()
+            return actions, carry, outputs
+        # A warm-up is all random, and need not pay for the network.
+        return jax.lax.cond(explores.all(), lambda: random_actions, lambda: choose()[0]), carry, ()

@@ -1,0 +1,1 @@
+"""Periodic changes to the weights and the optimizer state, made on the host."""

@@ -1,0 +1,169 @@
+"""Calls a run's interventions when they are due, and keeps their memories."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from agents import seeds
+from agents.agent import BaseAgent
+from agents.core import contract, weights
+from agents.protocols import Intervention, Occasion
+from agents.settings import PositiveCount, check
+from replay.disk.storage import Tree
+from replay.errors import SettingError
+
+
+def prepare(interventions: Sequence[Any]) -> list[Intervention]:
+    """Checks the bound interventions, and builds any that is a class, as `@ReDo` is."""
+    prepared = [each() if isinstance(each, type) else each for each in interventions]
+    for each in prepared:
+        name = contract.name_of(each)
+        if not hasattr(each, "period"):
+            raise SettingError(
+                f"{name} has no period. An intervention is an object with that attribute, and "
+                "__call__(self, state, occasion). See examples/prune.py."
+            )
+        check(f"{name}.period", each.period, PositiveCount)
+    return prepared
+
+
+class Intervener:
+    """An intervention is due at each multiple of its period, from the first update's step on.
+
+    It runs after the vector step that crosses the multiple, and after that step's updates.
+    Where the `replay_is_cleared` at times, one that is due just afterwards waits for a sample.
+    """
+
+    def __init__(
+        self,
+        agent: BaseAgent,
+        interventions: Sequence[Intervention],
+        step: int = 0,
+        *,
+        replay_is_cleared: bool = False,
+    ) -> None:
+        self._replay_is_cleared = replay_is_cleared
+        self._agent = agent
+        self._interventions = interventions
+        self._step = step
+        self.forget()
+
+    def forget(self) -> None:
+        """Clears the interventions' memories."""
+        self._memories: Tree = {str(index): {} for index in range(len(self._interventions))}
+
+    def steps_until_due(self) -> float:
+        steps = (_next_step(each, self._step) for each in self._interventions)
+        return min(steps, default=math.inf) - self._agent.training_steps
+
+    def catch_up(self) -> None:
+        agent, before = self._agent, self._step
+        self._step = agent.training_steps
+        due = [
+            (step, index)
+            for index, intervention in enumerate(self._interventions)
+            for step in self._due_steps(before, intervention)
+        ]
+        if due and self._is_past_warm_ups and not agent.replay.count_transitions():
+            self._step = before
+            return
+        for step, index in sorted(due):
+            intervention = self._interventions[index]
+            with agent.stopwatch("learning"):
+                state = intervention(weights.on_host(agent.learner), self._occasion(index, step))
+                agent.executor.adopt(state, contract.name_of(intervention))
+            if getattr(intervention, "restarts_annealing", False):
+                agent.executor.restart_annealing()
+
+    @property
+    def _is_past_warm_ups(self) -> bool:
+        return self._replay_is_cleared and self._agent.updates > 0
+
+    def _due_steps(self, before: int, intervention: Intervention) -> Sequence[int]:
+        agent = self._agent
+        last = int(min(self._step, getattr(intervention, "last_step", math.inf)))
+        crossed = range(_next_step(intervention, before), last + 1, intervention.period)
+        if crossed and self._is_past_warm_ups:
+            return crossed
+        steps = [step for step in crossed if step >= agent.executor.first_update_step]
+        return steps if steps and (agent.updates or agent.replay.count_transitions()) else []
+
+    def dry_run(self) -> None:
+        """Calls each intervention on a copy of the state, so that a mistake shows at once."""
+        agent, rng = self._agent, np.random.default_rng(0)
+        for index, intervention in enumerate(self._interventions):
+            occasion = self._occasion(index, intervention.period)._replace(
+                memory={}, sample=lambda n: agent.dummy_batch(n, rng)
+            )
+            try:
+                intervention(weights.on_host(agent.learner), occasion)
+            except KeyError as error:
+                error.add_note(f"The network's layers are {', '.join(agent.learner.params)}.")
+                raise
+            _savable(occasion.memory)
+
+    def _occasion(self, index: int, step: int) -> Occasion:
+        agent = self._agent
+        rng = np.random.default_rng(
+            seeds.derive(agent.seed, seeds.Stream.INTERVENTIONS, index, step)
+        )
+        return Occasion(
+            step=step,
+            memory=self._memories[str(index)],
+            rng=rng,
+            network=agent.module,
+            forward=agent.inspect,
+            sample=lambda count: agent.sample(count, rng),
+            fresh_params=lambda: agent.fresh_params(rng),
+            optimizer=agent.executor.core.update.optimizer,
+        )
+
+    def metrics(self) -> dict[str, float]:
+        """The numbers that the interventions remember."""
+        names = [contract.name_of(each).lower() for each in self._interventions]
+        labels = [n if names.count(n) == 1 else f"{n}_{index}" for index, n in enumerate(names)]
+        return {
+            f"{label}_{name}": np.asarray(value).item()
+            for label, memory in zip(labels, self._memories.values(), strict=True)
+            for name, value in memory.items()
+            if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+        }
+
+    def state(self) -> Tree:
+        memories = _savable(self._memories)
+        return {"step": self._step, "memories": memories}
+
+    def load_state(self, state: Tree) -> None:
+        self._step, self._memories = state["step"], state["memories"]
+
+
+def never_due(interventions: Sequence[Intervention], start: int, stop: int) -> list[str]:
+    """The names of the interventions that have no turn after step `start` and up to `stop`."""
+    return [
+        contract.name_of(each)
+        for each in interventions
+        if _next_step(each, start) > min(stop, getattr(each, "last_step", math.inf))
+    ]
+
+
+def _next_step(intervention: Intervention, step: int) -> int:
+    """The first step after `step` that is a period, or several, past the intervention's offset."""
+    offset, period = getattr(intervention, "offset", 0), intervention.period
+    return offset + (max(step - offset, 0) // period + 1) * period
+
+
+def _savable(value: Any) -> Any:
+    if isinstance(value, dict) and all(isinstance(name, str) for name in value):
+        return {name: _savable(item) for name, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return np.asarray(value)
+    if not isinstance(value, int | float | str | None):
+        raise SettingError(
+            f"An intervention's memory holds a {type(value).__name__}, and can hold only numbers, "
+            "text, arrays and dictionaries of these by name."
+        )
+    return value

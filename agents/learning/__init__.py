@@ -1,1 +1,0 @@
-"""The learner, its optimizers, and interventions on its state."""

@@ -1,0 +1,1 @@
+"""The stores that keep steps and give them back as windows."""
