@@ -7,7 +7,7 @@ DEMO_DIR ?= runs/demo
 # The tests start many Pythons, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo bench test lint test-quick test-slow
+.PHONY: install demo bench test lint test-quick test-slow test-long
 
 install: $(VENV)/installed
 
@@ -40,3 +40,6 @@ test-quick: install
 
 test-slow: install
 	$(PYTEST) -m slow -rs
+
+test-long: install
+	$(PYTEST) -m 'slow or not slow' -rs benchmarks/long

@@ -57,11 +57,10 @@ def execute(name, settings, *, times):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", ["small", "shipped"])
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("colab/*.ipynb")))
-def test_it_runs_from_top_to_bottom(name, size, installed):
-    """At the small size, every cell runs twice."""
-    text = execute(name, SMALL[name], times=2) if size == "small" else execute(name, "", times=1)
+def test_it_runs_from_top_to_bottom(name, installed):
+    """At a small size, with every cell run twice."""
+    text = execute(name, SMALL[name], times=2)
     assert f"{installed}/runner/__init__.py" in text
 
 

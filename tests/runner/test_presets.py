@@ -1,6 +1,5 @@
 """Every shipped gin file, through all that a user does with a run."""
 
-import itertools
 import json
 
 import gin
@@ -18,9 +17,6 @@ PARTS = {"emulator", "acting", "replay", "learning", "chunk"}
 # These differ in their loss, network, batch source and environment.
 QUICK = ("dqn_cartpole.gin", "dqn_redo.gin", "offline_cql.gin", "ppo.gin", "pqn_cartpole.gin")
 QUICK += ("quick.gin", "rainbow.gin")
-CASES = slow_except(
-    itertools.product(PRESETS, ("small", "shipped")), *((p, "small") for p in QUICK)
-)
 
 
 def small(preset):
@@ -42,10 +38,12 @@ def small(preset):
     return bindings
 
 
-@pytest.mark.parametrize(("preset", "size"), CASES)
-def test_debug_exact_resume_evaluation_and_analysis(preset, size, monkeypatch, capsys):
-    bindings = small(preset) if size == "small" else []
+@pytest.mark.parametrize("preset", slow_except(PRESETS, *QUICK))
+def test_debug_exact_resume_evaluation_and_analysis(preset, monkeypatch, capsys):
+    check_full_cycle(preset, small(preset), monkeypatch, capsys)
 
+
+def check_full_cycle(preset, bindings, monkeypatch, capsys):
     flags = ["--debug"]
     if is_offline := preset.startswith("offline"):
         frames = [binding for binding in bindings if "frame_size" in binding]
@@ -150,8 +148,12 @@ KINDS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_learns_cartpole(kind):
+@pytest.mark.parametrize("kind", ["dqn", "rainbow", "pqn", "ppo"])
+def test_each_cartpole_preset_learns(kind):
+    check_learns_cartpole(kind)
+
+
+def check_learns_cartpole(kind):
     """The two oldest presets do on all three seeds, and every kind on two."""
     preset, bindings = KINDS[kind]
     best = []

@@ -1,5 +1,4 @@
 import pytest
-from ale_py import roms
 
 from runner import train
 from tests.helpers import stop_at, training_flags
@@ -12,8 +11,13 @@ BINDINGS += ["ReplayBuffer.replay_capacity = 1000", "DQNAgent.min_replay_history
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("game", roms.get_all_rom_ids())
+@pytest.mark.parametrize("game", ["breakout", "ms_pacman", "skiing", "video_pinball", "joust"])
 def test_a_game_is_played_saved_and_resumed_or_refused(game, capsys):
+    """benchmarks/long checks every game."""
+    check_game(game, capsys)
+
+
+def check_game(game, capsys):
     def run(folder):
         return train.main([*training_flags("dqn.gin", folder, BINDINGS), f"--game={game}"])
 

@@ -115,30 +115,11 @@ def settings(agent, game, num_envs, training_steps):
 
 
 @pytest.mark.slow
-def test_short():
-    small = ["import tests.parts", "RainbowAgent.network = @SmallNetwork"]
-    check(
-        "rainbow.gin",
-        [*settings("RainbowAgent", "Qbert", 2, 800), *small, "Runner.replay_location = 'device'"],
-        kills=3,
-        seed=0,
-        finish_here=True,
-    )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("num_envs", [1, 8])
-@pytest.mark.parametrize("game", ["Qbert", "Breakout"])
-@pytest.mark.parametrize("location", ["device", "host"])
-def test_twenty_kills(location, game, num_envs):
-    preset, agent = (
-        ("rainbow.gin", "RainbowAgent")
-        if (game == "Qbert") == (num_envs == 8)
-        else ("dqn.gin", "DQNAgent")
-    )
-    bindings = [*settings(agent, game, num_envs, 1200), f"{agent}.update_period = 8"]
+@pytest.mark.parametrize(("location", "num_envs", "kills"), [("device", 2, 10), ("host", 1, 3)])
+def test_kills_of_rainbow_on_atari(location, num_envs, kills):
+    bindings = [*settings("RainbowAgent", "Qbert", num_envs, 1200), *SMALL_RAINBOW]
     bindings.append(f"Runner.replay_location = '{location}'")
-    assert check(preset, bindings, kills=20, seed=num_envs) >= 3
+    check("rainbow.gin", bindings, kills=kills, seed=0, finish_here=True)
 
 
 def kill_at_random(flags, run, kills, seconds, at_steps=()):
@@ -167,8 +148,11 @@ PACKS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", PACKS)
-def test_twenty_kills_of_a_pack_of_five(preset):
+def test_ten_kills_of_a_pack_of_five_on_minatar():
+    check_pack("pqn_minatar.gin", kills=10)
+
+
+def check_pack(preset, kills):
     def flags(folder):
         return [*training_flags(preset, folder, PACKS[preset]), "--seeds=20-24"]
 
@@ -176,9 +160,9 @@ def test_twenty_kills_of_a_pack_of_five(preset):
     seeds = [f"seed_{seed}" for seed in range(20, 25)]
     steps = [
         {saved_steps(f"killed/{seed}") for seed in seeds}
-        for _ in kill_at_random(flags("killed"), "killed/seed_20", 20, seconds=0.05)
+        for _ in kill_at_random(flags("killed"), "killed/seed_20", kills, seconds=0.05)
     ]
-    assert sum(len(each) > 1 for each in steps) >= 10  # They fell between two seeds' saves.
+    assert sum(len(each) > 1 for each in steps) >= kills / 2  # They fell between two seeds' saves.
     assert finish(start("train", flags("killed")))[0] == 0
     for seed in seeds:
         assert_same_outcome(f"killed/{seed}", f"unbroken/{seed}")

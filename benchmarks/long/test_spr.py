@@ -1,7 +1,6 @@
 """SPR on real frames."""
 
 import numpy as np
-import pytest
 
 from agents import SPR, LossContext
 from agents.auxiliary.module import Steps
@@ -11,7 +10,6 @@ from runner.run_experiment import create_runner, load_gin_configs
 from tests.helpers import metrics
 
 
-@pytest.mark.slow
 def test_its_loss_falls_on_real_frames_and_its_features_do_not_collapse():
     """16,000 updates of `spr.gin`, with a small network on small frames.
 
