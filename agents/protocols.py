@@ -1,4 +1,4 @@
-"""What the parts that a user can supply are given, and must return."""
+"""The interfaces of the parts that a user can supply: agents, losses, diagnostics and the like."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -22,7 +22,10 @@ class Agent(Protocol):
     def batch_observe(
         self, observations: Sequence[Any], rewards: Any, dones: np.ndarray, resets: np.ndarray, /
     ) -> None:
-        """Takes in what the actions led to. A done is terminal; a reset alone is a truncation."""
+        """Observes the results of the last actions.
+
+        A done is terminal, and a reset alone is a truncation.
+        """
 
 
 class NetworkOutput(NamedTuple):
@@ -41,11 +44,13 @@ BoundNetwork = Callable[..., NetworkOutput]
 
 
 class Transitions(NamedTuple):
+    """A batch of n-step transitions, which the loss of an agent with a replay is given."""
+
     states: Any  # [B, *frame_shape, stack_size]
     actions: Any  # [B]
     returns: Any  # [B]: the discounted sum of the n rewards.
     discounts: Any  # [B]: gamma ** n, or 0 after a terminal step. A truncation shortens n.
-    next_states: Any  # As states, n steps later.
+    next_states: Any  # The states n steps later, shaped like `states`.
 
     def targets(self, next_values: jax.Array) -> jax.Array:
         """The Bellman targets, from the next states' values [B] or samples of them [B, M]."""
@@ -53,6 +58,8 @@ class Transitions(NamedTuple):
 
 
 class RolloutBatch(NamedTuple):
+    """A minibatch of a rollout's steps, which the loss of PQN or PPO is given."""
+
     states: Any  # [B, *frame_shape, stack_size]
     actions: Any  # [B]
     returns: Any  # [B]: lambda-returns.
@@ -61,13 +68,15 @@ class RolloutBatch(NamedTuple):
 
 
 class LossOutput(NamedTuple):
+    """The result of a `Loss`."""
+
     per_sample: jax.Array  # [B]: weighted by the learner, and the source of priorities.
     batch_term: jax.Array | float = 0.0  # Added once, and kept out of the priorities.
     metrics: Mapping[str, jax.Array] = {}  # Scalars, averaged over each iteration.
 
 
 class Loss(Protocol):
-    """A pure function. Gradients flow through `online` alone."""
+    """An agent's loss, as a pure function. Gradients flow through `online` alone."""
 
     def __call__(
         self, online: BoundNetwork, target: BoundNetwork, batch: Transitions, key: jax.Array, /
@@ -75,7 +84,10 @@ class Loss(Protocol):
 
 
 class AuxiliaryLoss(Protocol):
-    """Returns scalars by name. Each is added to the loss, kept out of priorities, and logged."""
+    """An extra loss that returns scalars by name.
+
+    Each is added to the agent's loss, kept out of the priorities, and logged.
+    """
 
     def __call__(
         self, online: BoundNetwork, target: BoundNetwork, batch: Any, key: jax.Array, /
@@ -88,7 +100,10 @@ class EpsilonSchedule(Protocol):
 
 
 class Diagnostic(Protocol):
-    """Returns scalars by name, which are logged after each iteration. All it is given is NumPy."""
+    """A function that returns scalars to log after each iteration.
+
+    Its arguments hold NumPy arrays.
+    """
 
     def __call__(
         self, network: Callable[[np.ndarray], NetworkOutput], weights: Tree, batch: Transitions, /
@@ -96,6 +111,8 @@ class Diagnostic(Protocol):
 
 
 class LearnerState(NamedTuple):
+    """The weights, the optimizer's state and the random key that updates use."""
+
     params: Any  # Layer -> part -> array. See `agents.networks.bound` for other entries.
     target_params: Any  # Empty for an agent with no target network.
     optimizer_state: Any
@@ -103,13 +120,17 @@ class LearnerState(NamedTuple):
 
 
 class Occasion(NamedTuple):
-    """What an intervention can use. With nothing else, it resumes exactly."""
+    """The context of one call of an intervention.
+
+    An intervention that uses no other state or randomness resumes exactly.
+    """
 
     step: int
-    memory: Tree  # Its own, and saved with the run. The numbers in it are logged.
+    memory: Tree  # The intervention's saved state. Numbers in it are logged.
     rng: np.random.Generator
     network: nn.Module
-    forward: Callable[[Any, np.ndarray], NetworkOutput]  # Takes weights and states. No noise.
+    # Runs the network on weights and states, without noise.
+    forward: Callable[[Any, np.ndarray], NetworkOutput]
     sample: Callable[[int], Transitions]  # Draws n transitions uniformly from the replay.
     fresh_params: Callable[[], Tree]  # Draws a new initialisation of the weights.
     optimizer: optax.GradientTransformation
@@ -125,4 +146,4 @@ class Intervention(Protocol):
     def period(self) -> int: ...
 
     def __call__(self, state: LearnerState, occasion: Occasion, /) -> LearnerState:
-        """`state` is a copy in NumPy arrays, which it may write to."""
+        """Returns the changed state. `state` is a NumPy copy, and may be written to."""

@@ -16,7 +16,7 @@ from agents.settings import configurable
 @configurable()
 @dataclasses.dataclass(eq=False, kw_only=True)
 class DQNAgent(ReplayAgent):
-    """The network gives one value for each action."""
+    """DQN, whose network gives one value for each action."""
 
     loss_type: Literal["mse", "huber"] = "mse"
 

@@ -18,13 +18,14 @@ from agents.settings import Fraction, Number, Positive, PositiveCount, configura
 @configurable()
 @dataclasses.dataclass(eq=False, kw_only=True)
 class ImplicitQuantileAgent(ReplayAgent):
-    """The network is also given random levels [B, L], and gives quantiles [B, num_actions, L]."""
+    """IQN, whose network takes random fractions [B, L] and gives quantiles [B, num_actions, L]."""
 
     network: NetworkClass = RainbowNetwork
     update_horizon: Horizon = 3
-    num_tau_samples: PositiveCount = 64  # Quantiles that are trained.
-    num_tau_prime_samples: PositiveCount = 64  # Samples of the target.
-    num_quantile_samples: PositiveCount = 32  # Samples behind an action value.
+    num_tau_samples: PositiveCount = 64  # The number of quantiles that an update trains.
+    num_tau_prime_samples: PositiveCount = 64  # The number of samples of the target's return.
+    # The number of quantiles averaged for an action value.
+    num_quantile_samples: PositiveCount = 32
     kappa: Positive = 1.0  # Where the Huber loss turns linear.
 
     @property
@@ -38,7 +39,7 @@ class ImplicitQuantileAgent(ReplayAgent):
         return outputs.mean(axis=-1)
 
     def draw_levels(self, key: jax.Array, batch_size: int) -> list[jax.Array]:
-        """Levels [B, ·] of the three kinds, in the order of the settings."""
+        """Draws the quantile fractions [B, ·] for the loss, the target and the action values."""
         counts = (self.num_tau_samples, self.num_tau_prime_samples, self.num_quantile_samples)
         keys = jax.random.split(key, 3)
         return [jax.random.uniform(k, (batch_size, n)) for k, n in zip(keys, counts, strict=True)]
@@ -47,7 +48,7 @@ class ImplicitQuantileAgent(ReplayAgent):
         self, online: BoundNetwork, target: BoundNetwork, batch: Transitions, key: jax.Array
     ) -> LossOutput:
         levels, target_levels, value_levels = self.draw_levels(key, len(batch.actions))
-        # One pass for both kinds of level, so that the torso runs once.
+        # One pass takes both sets of fractions, so that the torso runs once.
         both = target(batch.next_states, jnp.hstack([target_levels, value_levels])).outputs
         next_quantiles, judged = jnp.split(both, [self.num_tau_prime_samples], axis=-1)
         if self.double_dqn:
@@ -78,14 +79,15 @@ class ImplicitQuantileAgent(ReplayAgent):
 @configurable()
 @dataclasses.dataclass(eq=False, kw_only=True)
 class MunchausenIQNAgent(ImplicitQuantileAgent):
-    """Adds the action's scaled log-probability to the reward, under the policy softmax(Q / tau)."""
+    """IQN that adds the action's scaled log-probability under softmax(Q / tau) to the reward."""
 
     update_horizon: Horizon = 1
-    alpha: Fraction = 0.9  # The bonus's weight.
-    tau: Positive = 0.03  # The temperature.
-    clip_value_min: Number = -1.0  # The least that tau times the log-probability counts.
-    bonus_network: Literal["target", "online"] = "target"  # Whose policy gives the bonus.
-    # Sample the policy, or take its best action.
+    alpha: Fraction = 0.9  # The weight of the log-probability bonus.
+    tau: Positive = 0.03  # The temperature of the softmax policy.
+    clip_value_min: Number = -1.0  # The lower clip of tau times the log-probability.
+    # The network whose policy gives the bonus.
+    bonus_network: Literal["target", "online"] = "target"
+    # Whether the agent samples its policy, or takes the best action.
     interact: Literal["stochastic", "greedy"] = "stochastic"
 
     def policy(self, outputs: jax.Array, key: jax.Array) -> jax.Array:

@@ -26,7 +26,10 @@ _EXPLORATION = ("epsilon_fn", "epsilon_train", "epsilon_decay_period")
 
 @configurable(fixed=(*SET_BY_AGENT, "dueling", "noisy", "noise_sigma"))
 class PPONetwork(NatureNetwork):
-    """Orthogonal weights, small ones for the policy so that it starts near uniform."""
+    """PPO's network, with orthogonal weights.
+
+    The policy's are small, so that it starts near uniform.
+    """
 
     _: dataclasses.KW_ONLY
     padding: Padding = "VALID"
@@ -45,14 +48,18 @@ class PPONetwork(NatureNetwork):
 @configurable(fixed=_EXPLORATION)
 @dataclasses.dataclass(eq=False, kw_only=True)
 class PPOAgent(EpsilonGreedyAgent, RolloutAgent):
-    """The network gives a logit for each action, then the state's value. It always samples."""
+    """PPO, whose network gives a logit for each action and then the state's value.
+
+    It samples its policy in evaluation too.
+    """
 
     network: NetworkClass = PPONetwork
     epsilon_fn: Callable[[int, int, int, float], float] = identity_epsilon
     epsilon_train: Fraction = 0.0
     epsilon_eval: Fraction = 0.0
-    clip: Positive = 0.1  # Of the probability ratio, around 1.
-    value_clip: Positive | None = 0.1  # Of the value, around the one it acted with.
+    clip: Positive = 0.1  # The probability ratio is clipped to 1 ± clip.
+    # The value is clipped to within this of its value in the rollout.
+    value_clip: Positive | None = 0.1
     value_weight: NonNegative = 0.5
     entropy_weight: NonNegative = 0.01
 
@@ -61,7 +68,7 @@ class PPOAgent(EpsilonGreedyAgent, RolloutAgent):
         return (self.num_actions + 1,)
 
     def q_values(self, outputs: jax.Array) -> jax.Array:
-        """It has none. The logits rank the actions in their place."""
+        """Returns the logits, which rank the actions. PPO has no action values."""
         return outputs[:, :-1]
 
     def state_values(self, outputs: jax.Array) -> jax.Array:

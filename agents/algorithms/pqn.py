@@ -22,7 +22,7 @@ from agents.settings import Fraction, PositiveCount, configurable
 
 @configurable(fixed=SET_BY_AGENT)
 class PQNNetwork(NatureNetwork):
-    """He-normal weights, and LayerNorm before each ReLU."""
+    """PQN's network, with He-normal weights and LayerNorm before each ReLU."""
 
     _: dataclasses.KW_ONLY
     padding: Padding = "VALID"
@@ -35,7 +35,7 @@ class PQNNetwork(NatureNetwork):
 @configurable()
 @dataclasses.dataclass(eq=False, kw_only=True)
 class PQNAgent(EpsilonGreedyAgent, RolloutAgent):
-    """A state's value is its best action's, and exploring does not cut the trace."""
+    """PQN, which learns lambda-returns of the greedy values. Exploring does not cut the trace."""
 
     network: NetworkClass = PQNNetwork
     rollout_length: Annotated[PositiveCount, Changes.NEVER] = 32

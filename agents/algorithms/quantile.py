@@ -18,7 +18,7 @@ from agents.settings import Positive, PositiveCount, configurable
 @configurable()
 @dataclasses.dataclass(eq=False, kw_only=True)
 class QuantileAgent(ReplayAgent):
-    """The network gives each action `num_atoms` evenly spaced quantiles of its return."""
+    """QR-DQN, whose network gives each action `num_atoms` evenly spaced quantiles of its return."""
 
     network: NetworkClass = RainbowNetwork
     update_horizon: Horizon = 3

@@ -21,15 +21,15 @@ from replay.errors import SettingError
 @configurable()
 @dataclasses.dataclass(eq=False, kw_only=True)
 class RainbowAgent(ReplayAgent):
-    """The network gives each action the logits of a distribution of returns over `support`."""
+    """Rainbow, whose network gives each action the logits of a distribution over `support`."""
 
     network: NetworkClass = RainbowNetwork
     update_horizon: Horizon = 3
     replay_scheme: ReplayScheme = "prioritized"
-    # Evenly spaced from vmin to vmax.
+    # The number of returns in the support, evenly spaced from vmin to vmax.
     num_atoms: Annotated[int, Range("a whole number, 2 or more", 2), Changes.NEVER] = 51
-    vmin: Annotated[Number | None, Changes.NEVER] = None  # -vmax.
-    vmax: Annotated[Number, Changes.NEVER] = 10.0
+    vmin: Annotated[Number | None, Changes.NEVER] = None  # The lowest return. By default, -vmax.
+    vmax: Annotated[Number, Changes.NEVER] = 10.0  # The highest return in the support.
 
     def __post_init__(self) -> None:
         if self.vmin is None:

@@ -22,7 +22,10 @@ from agents import (
 @configurable()
 @dataclasses.dataclass(eq=False, kw_only=True)
 class REMAgent(ReplayAgent):
-    """The network gives each action `num_heads` values. A batch trains one mixture of them."""
+    """REM, whose network gives each action `num_heads` values.
+
+    Each batch trains one random mixture of the heads.
+    """
 
     num_heads: Annotated[PositiveCount, Changes.NEVER] = 200
 
@@ -40,7 +43,7 @@ class REMAgent(ReplayAgent):
         shares /= shares.sum()
 
         def mixed(network: BoundNetwork) -> BoundNetwork:
-            """As a network of one head, so that the best action is chosen after mixing."""
+            """Mixes a network's heads into one, so that the best action is chosen after mixing."""
             return lambda states: NetworkOutput(network(states).outputs @ shares, states, {})
 
         best_next = self.next_outputs(mixed(online), mixed(target), batch.next_states)[:, 0]

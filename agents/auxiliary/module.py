@@ -1,4 +1,4 @@
-"""What such a loss subclasses, and what it is given."""
+"""The base class of auxiliary losses that have weights, and the context that they are given."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,22 +11,25 @@ from agents.settings import check_fields
 
 
 class Steps(NamedTuple):
-    """K steps from each of a batch's states."""
+    """The K consecutive steps that follow each state of a batch."""
 
-    states: Callable[[int], jax.Array]  # After so many steps, 0 to K. Each is augmented afresh.
+    # Gives the states after k steps, for k from 0 to K, each augmented afresh.
+    states: Callable[[int], jax.Array]
     actions: jax.Array  # [B, K]
     rewards: jax.Array  # [B, K]
     valid: jax.Array  # bool [B, K]: the step is in the first state's episode.
-    continues: jax.Array  # bool [B, K]: so is the state that it led to.
+    continues: jax.Array  # bool [B, K]: the step's next state is in that episode too.
 
 
 class LossContext(NamedTuple):
+    """The networks and the data that an `AuxiliaryModule` computes its loss from."""
+
     online: Bound
     target: Bound
-    batch: Any  # As the agent's own loss has it.
-    window: Steps  # As long as `AuxiliaryModule.num_steps` asks.
-    key: jax.Array  # No other loss has it.
-    updates: jax.Array  # int32: those made before this one.
+    batch: Any  # The batch that the agent's own loss is given.
+    window: Steps  # It has at least `AuxiliaryModule.num_steps()` steps.
+    key: jax.Array  # A random key that no other loss uses.
+    updates: jax.Array  # int32: the number of updates before this one.
     num_actions: int
 
 
@@ -43,7 +46,7 @@ class AuxiliaryModule(nn.Module):
 
     @nn.nowrap
     def num_steps(self) -> int:
-        """The K of the window that it needs."""
+        """The number of steps, K, that this loss needs in its window."""
         return 1
 
     def __call__(self, context: LossContext) -> Mapping[str, jax.Array]:

@@ -16,12 +16,12 @@ _LEAST_NORM = 1e-12  # A vector of zeros has no direction, and would make the gr
 
 @configurable(fixed=("parent", "name"))
 class SPR(AuxiliaryModule):
-    """Unrolls a model of the torso's output, and matches the target network's on the real states.
+    """SPR's loss: a model predicts the torso's output on future states, to match the target's.
 
-    Both are compared through the network's own hidden layer, before its ReLU.
+    Prediction and target are compared after the network's hidden layer, before its ReLU.
     """
 
-    jumps: PositiveCount = 5  # Steps that it predicts.
+    jumps: PositiveCount = 5  # The number of steps that the model predicts.
     weight: NonNegative = 5.0
 
     @nn.nowrap

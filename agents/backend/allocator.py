@@ -12,7 +12,7 @@ _HEAP_BYTES = 64 * 2**20
 
 
 def keep_freed_memory() -> None:
-    """Holds for the whole process."""
+    """Tells glibc to keep freed memory. The setting holds for the whole process."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TOP_PAD, _HEAP_BYTES)

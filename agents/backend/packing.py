@@ -19,7 +19,7 @@ class Packed(Generic[_T]):
     leaves: tuple[tuple[Any, Any], ...] = dataclasses.field(metadata={"static": True})
 
     def unpack(self) -> _T:
-        """The tree, in NumPy arrays or traced ones as `data` is."""
+        """Returns the pytree, in NumPy arrays if `data` is one and otherwise in traced arrays."""
         arrays, start = [], 0
         for shape, dtype in self.leaves:
             stop = start + math.prod(shape) * dtype.itemsize
@@ -29,18 +29,21 @@ class Packed(Generic[_T]):
 
 
 def pack(tree: _T, xp: Any = jnp) -> Packed[_T]:
-    """Copies the leaves, arrays of at most 32 bits an entry. On the host `xp` is NumPy."""
+    """Copies a pytree's arrays, of at most 32 bits an entry, into one.
+
+    On the host `xp` is NumPy.
+    """
     arrays, structure = jax.tree.flatten(tree)
     data = xp.concatenate([array.reshape(-1).view(np.uint8) for array in arrays])
     return Packed(data, structure, tuple((array.shape, array.dtype) for array in arrays))
 
 
 def send(tree: _T) -> Packed[_T]:
-    """The steady loop's one transfer to the device."""
+    """Sends a pytree to the device in one transfer."""
     packed = pack(tree, np)
     return Packed(jax.device_put(packed.data), packed.structure, packed.leaves)
 
 
 def fetch(packed: Packed[_T]) -> _T:
-    """The steady loop's one transfer from the device, which waits for it. Read-only arrays."""
+    """Waits for a packed pytree and fetches it in one transfer, as read-only arrays."""
     return Packed(np.asarray(packed.data), packed.structure, packed.leaves).unpack()

@@ -9,14 +9,14 @@ _T = TypeVar("_T")
 
 
 class Shared:
-    """Things by name. Nothing that depends on a seed may go in."""
+    """A cache that the seeds of a pack share. Nothing that depends on a seed may go in."""
 
     def __init__(self) -> None:
         self._made: dict[Hashable, Any] = {}
 
     def get(self, name: Hashable, make: Callable[[], _T]) -> _T:
         if name not in self._made:
-            self._made.setdefault(name, make())  # Of two threads, the first counts.
+            self._made.setdefault(name, make())  # If two threads race, the first result stays.
         return self._made[name]
 
     def clear(self) -> None:
@@ -28,7 +28,7 @@ _current: contextvars.ContextVar[Shared | None] = contextvars.ContextVar("shared
 
 @contextlib.contextmanager
 def among_seeds() -> Iterator[Shared]:
-    """What is built inside must have the same settings, but for the seed."""
+    """Opens a cache for the runs built in the block, which may differ only in their seed."""
     token = _current.set(shared := Shared())
     try:
         yield shared

@@ -1,10 +1,10 @@
-"""Where a run's time goes."""
+"""Measures the time that a run spends in each part of its work."""
 
 import contextlib
 import time
 from collections.abc import Iterator
 
-# A chunk is one program that acts, steps the emulators and, on a device's source, learns.
+# A chunk is one program that acts, steps the emulators and, with a store on the device, learns.
 PARTS = ("emulator", "acting", "replay", "learning", "chunk")
 
 

@@ -1,4 +1,4 @@
-"""How functions are compiled."""
+"""Compiles functions with the XLA options that suit the device."""
 
 import dataclasses
 import functools
@@ -56,7 +56,7 @@ def gpu_options(
     deterministic: Annotated[bool, Changes.ON_RESUME] = True,
     tf32: Annotated[bool, Changes.ON_RESUME] = True,
 ) -> Compiler:
-    """Without deterministic kernels a GPU may be faster, and no run repeats or resumes exactly.
+    """Options for a GPU. Without deterministic kernels it may be faster, but no run repeats.
 
     With `tf32`, a GPU rounds the inputs of float32 matrix products and convolutions to 10 bits.
     """
@@ -64,7 +64,7 @@ def gpu_options(
 
 
 def jit_for_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Leaves out optimisation, which for a network's random initialisation takes 6 s."""
+    """Compiles without optimisation, which for a network's random initialisation takes 6 s."""
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
 
@@ -85,6 +85,6 @@ def when(condition: jax.Array, change: Callable[[_T], _T], state: _T) -> _T:
 def _is_known(option: str, value: Any) -> bool:
     try:
         jax.jit(lambda: 0, compiler_options={option: value}).lower().compile()
-    except jax.errors.JaxRuntimeError:  # It is of another release of XLA.
+    except jax.errors.JaxRuntimeError:  # This release of XLA lacks the option.
         return False
     return True

@@ -32,10 +32,10 @@ def prepare(interventions: Sequence[Any]) -> list[Intervention]:
 
 
 class Intervener:
-    """An intervention is due at each multiple of its period, from the first update's step on.
+    """Calls each intervention at the multiples of its period, from the first update's step on.
 
-    It runs after the vector step that crosses the multiple, and after that step's updates.
-    Where the `replay_is_cleared` at times, one that is due just afterwards waits for a sample.
+    A call comes after the vector step that crosses the multiple, and after that step's updates.
+    With `replay_is_cleared`, a call that is due on an empty replay waits for a transition.
     """
 
     def __init__(
@@ -142,7 +142,7 @@ class Intervener:
 
 
 def never_due(interventions: Sequence[Intervention], start: int, stop: int) -> list[str]:
-    """The names of the interventions that have no turn after step `start` and up to `stop`."""
+    """The names of the interventions that are not due after step `start` and up to `stop`."""
     return [
         contract.name_of(each)
         for each in interventions

@@ -48,6 +48,6 @@ def reinitialised(
 
 
 def _shares_a_count(node: Any) -> bool:
-    """Whether it is the state of an Adam with one count. A schedule's count is not, and goes on."""
+    """Whether `node` is the state of an Adam with one count. A schedule's state is not."""
     is_adam = {"count", "nu"} <= set(getattr(node, "_fields", ()))
     return is_adam and hasattr(node.count, "shape")

@@ -16,7 +16,7 @@ from replay.errors import SettingError
 
 
 def dormant_units(activations: npt.ArrayLike, tau: float) -> np.ndarray:
-    """A mask [units] of those whose mean |activation| is at most `tau` times the layer's."""
+    """Marks the units [units] whose mean |activation| is at most `tau` times the layer's mean."""
     sizes = np.abs(np.asarray(activations, np.float64))
     scores = sizes.reshape(-1, sizes.shape[-1]).mean(axis=0)
     return scores <= tau * scores.mean()
@@ -25,12 +25,15 @@ def dormant_units(activations: npt.ArrayLike, tau: float) -> np.ndarray:
 @configurable()
 @dataclasses.dataclass(frozen=True)
 class ReDo:
-    """Recycles dormant units (Sokar et al. 2023): fresh weights in, and zeros out."""
+    """ReDo (Sokar et al. 2023) recycles dormant units.
+
+    It draws their incoming weights afresh, and zeroes their outgoing weights.
+    """
 
     period: PositiveCount = 1_000
-    tau: NonNegative = 0.1  # A unit is dormant at this share of its layer's mean activity.
-    batch_size: PositiveCount = 64  # States that the dormancy scores are taken on.
-    # Dopamine's way: Adam's count goes on, so the next steps are 3 to 6.5 times larger.
+    tau: NonNegative = 0.1  # A unit is dormant at or below this share of its layer's mean activity.
+    batch_size: PositiveCount = 64  # The number of states on which dormancy is measured.
+    # Keep Adam's count of steps, as Dopamine does. The next steps are then 3 to 6.5 times larger.
     keep_adam_count: bool = False
 
     def __call__(self, state: LearnerState, occasion: Occasion) -> LearnerState:

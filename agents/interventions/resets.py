@@ -24,18 +24,18 @@ class Resets:
     """Starts the last layers afresh (Nikishin et al. 2022), and moves the others `perturb` of the
     way to fresh weights (Ash and Adams 2020). Layers side by side count as one.
 
-    Their optimizer state starts afresh too. All of an Adam does, if its layers share one count.
+    The reset layers get the optimizer's initial state. An Adam with one count restarts whole.
     """
 
     period: PositiveCount = 5_000_000
-    num_layers: Count = 2  # Counted back from the head.
+    num_layers: Count = 2  # The number of layers to reset, counted back from the head.
     perturb: Fraction = 0.2
     # In place of num_layers: how far each layer moves, as in {'conv_*': 0.5, '*': 1.0}. The first
     # pattern that fits counts, and `perturb` is for the others.
     by_layer: Mapping[str, float] | None = None
     reset_target: bool = False  # The target network moves likewise, to a draw of its own.
-    offset: Count = 0  # Each reset comes so many steps after a multiple of the period.
-    recover_by: PositiveCount | None = None  # None comes less than a period before this step.
+    offset: Count = 0  # Each reset comes this many steps after a multiple of the period.
+    recover_by: PositiveCount | None = None  # No reset comes less than a period before this step.
 
     restarts_annealing = True
 
@@ -72,7 +72,7 @@ class Resets:
         return reinitialised(state, changed, occasion)
 
     def _last_layers(self, state: LearnerState, occasion: Occasion) -> list[str]:
-        """As patterns. An auxiliary loss's weights count among the heads."""
+        """Patterns for the layers to reset. An auxiliary loss's weights count as heads."""
         hidden = occasion.forward(state.params, occasion.sample(1).states).activations
         heads = [name for name in state.params if is_head(name)]
         if not heads or not set(hidden) <= set(state.params):

@@ -18,7 +18,7 @@ Augmentation = Callable[[jax.Array, jax.Array], jax.Array]
 def shift_and_intensity(
     states: jax.Array, key: jax.Array, padding: Count = 4, intensity: NonNegative = 0.05
 ) -> jax.Array:
-    """DrQ's (Kostrikov et al. 2020), with one draw for all the frames of a state.
+    """DrQ's augmentation (Kostrikov et al. 2020), with one draw for all the frames of a state.
 
     A state moves by -`padding` to `padding` - 1 pixels on each axis, and repeats its edge. It is
     then multiplied by 1 + `intensity` times a standard normal that is clipped to ±2.

@@ -1,4 +1,4 @@
-"""What the networks share. A subclass gives the torso, and `Network` the layers after it."""
+"""The base class of the networks. A subclass gives the torso, and `Network` the later layers."""
 
 import dataclasses
 import math
@@ -29,15 +29,16 @@ class Network(nn.Module):
 
     output_shape: tuple[int, ...]
     _: dataclasses.KW_ONLY
-    layer_norm: bool = False  # Before each ReLU.
-    batch_norm: bool = False  # Likewise. Acting and the target use running statistics.
+    layer_norm: bool = False  # Apply LayerNorm before each ReLU.
+    # Apply BatchNorm before each ReLU. Acting and the target use running statistics.
+    batch_norm: bool = False
     dropout: Annotated[Decay, Changes.ON_FORK] = 0.0  # The share of features that an update drops.
     renormalize: bool = False  # The torso's output is rescaled to [0, 1], state by state.
-    dueling: bool = False  # A value and advantages, from one shared layer.
+    dueling: bool = False  # The head adds a state's value to its actions' advantages.
     noisy: bool = False  # Dense layers add noise, except in evaluation.
-    noise_sigma: Positive = 0.1  # Its first size, times the root of the fan-in.
-    num_cosines: PositiveCount = 64  # In IQN's embedding.
-    first_cosine: Count = 1  # The lowest multiple of pi among their frequencies.
+    noise_sigma: Positive = 0.1  # The noise's initial scale is this over the root of the fan-in.
+    num_cosines: PositiveCount = 64  # The number of cosines in IQN's embedding.
+    first_cosine: Count = 1  # The lowest multiple of pi among those cosines' frequencies.
     # The type of the activations. Weights stay float32.
     compute_dtype: Annotated[Literal["float32", "bfloat16"], Changes.ON_FORK] = "float32"
     image_format: images.ImageFormat = images.BYTES
@@ -54,7 +55,7 @@ class Network(nn.Module):
         return nn.initializers.xavier_uniform()
 
     def torso(self, states: jax.Array, activations: Activations) -> jax.Array:
-        """The first layers' output [B, ...] in `compute_dtype`. It records their activations."""
+        """Returns the torso's output [B, ...] in `compute_dtype`, and fills in `activations`."""
         raise NotImplementedError
 
     @nn.compact
@@ -103,7 +104,7 @@ class Network(nn.Module):
         return "dense_0"
 
     def hidden(self, x: jax.Array, activations: Activations) -> jax.Array:
-        """The layer whose activations are the features."""
+        """Applies the hidden layer, whose activations are the features."""
         name = f"dense_{sum(name.startswith('dense_') for name in activations)}"
         return self.activate(name, self.dense(name, self.hidden_units)(x), activations)
 
@@ -160,7 +161,10 @@ def for_observations(
     pixel_range: Sequence[float] | None,
     channels_first: bool | None,
 ) -> nn.Module:
-    """`network`, told the format of its images. What is not given follows from shape and dtype."""
+    """Returns `network` with the format of its images set.
+
+    A format that is not given follows from the shape and dtype.
+    """
     if not isinstance(network, Network) or len(shape) < 2:
         return network
     image_format = images.ImageFormat(

@@ -13,7 +13,7 @@ from agents.networks.layers import DROPOUT, NOISE
 from agents.protocols import NetworkOutput
 from replay.errors import SettingError
 
-# Beside the layers, so that whatever saves, copies or averages weights takes them along.
+# These entries lie beside the layers, so that whatever saves or copies weights includes them.
 AUXILIARY = "auxiliary"  # Each auxiliary loss's own weights, by its name.
 STATISTICS = "batch_stats"  # Running statistics. No gradient changes them.
 
@@ -53,7 +53,10 @@ Networks = nn.Module | Mapping[str, nn.Module]
 
 
 def initial_weights(networks: Networks, key: jax.Array, inputs: Any) -> Any:
-    """`inputs` is a tuple of arguments, or for several networks such a tuple for each name."""
+    """Initialises the networks.
+
+    `inputs` is a tuple of arguments, or for several networks such a tuple for each name.
+    """
     if isinstance(networks, Mapping):
         keys = dict(zip(networks, jax.random.split(key, len(networks)), strict=True))
         return {name: initial_weights(networks[name], keys[name], inputs[name]) for name in keys}
@@ -74,12 +77,12 @@ def bind(
 
 
 def analysed(networks: Networks, for_each: Any) -> Any:
-    """Picks, from what is given for each network, the first network's. The analysis studies it."""
+    """Picks the entry of `for_each` that belongs to the first network, which is analysed."""
     return for_each[next(iter(networks))] if isinstance(networks, Mapping) else for_each
 
 
 def with_statistics(params: Any, statistics: Any) -> Any:
-    """`params` with what a bound network's `statistics` returned."""
+    """Returns `params` with the running statistics that `Bound.statistics` gave."""
     return params | {
         name: tree if name == STATISTICS else with_statistics(params[name], tree)
         for name, tree in statistics.items()
@@ -87,7 +90,7 @@ def with_statistics(params: Any, statistics: Any) -> Any:
 
 
 class Bound:
-    """Call it as the network, or call any other of its methods by name.
+    """A network with its weights. Call it like the network, or call the network's other methods.
 
     Given a key, each new input draws noise of its own. With `train` it also drops units out, and
     normalises by the batch. The same arrays again get the same output, so losses share a pass.
@@ -132,7 +135,7 @@ class Bound:
         return self._with(dict(self._variables), key)
 
     def given_states(self, inputs: Callable[[Any], tuple[Any, ...]]) -> "Bound":
-        """The same network and passes. Given states alone, it takes `inputs(states)`."""
+        """A view of this network that calls it with `inputs(states)` when given only states."""
         view = copy.copy(self)
         view._complete = inputs
         return view
@@ -177,7 +180,7 @@ class BoundGroup(dict[str, Bound]):
         return BoundGroup({name: self[name].with_key(own) for name, own in keys})
 
     def given_states(self, inputs: Callable[[Any], Any]) -> "BoundGroup":
-        """Itself. A critic that is given states alone must fail, and not get example actions."""
+        """Returns the group unchanged, since a critic that is given only states must fail."""
         return self
 
     def statistics(self) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from jax import lax
 Padding = Literal["SAME", "VALID"]
 _Map = Callable[[jax.Array, jax.Array], jax.Array]
 
-_keep = lax.optimization_barrier  # Or XLA would simplify each form back into the slow one.
-_LARGE_KERNEL = 2**20  # Smaller ones stay in the cache, where the plain form is as fast.
+_keep = lax.optimization_barrier  # Without it, XLA would simplify each form back into the slow one.
+_LARGE_KERNEL = 2**20  # Smaller kernels stay in the cache, where the plain form is as fast.
 
 
 def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:

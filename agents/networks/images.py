@@ -44,7 +44,7 @@ class ImageFormat:
         return (states.reshape(*states.shape[:3], -1).astype(dtype) - low) / (high - low)
 
 
-BYTES = ImageFormat()  # As an Atari gives them.
+BYTES = ImageFormat()  # Atari's format: uint8 pixels, with channels last.
 
 
 def range_of(dtype: npt.DTypeLike) -> tuple[int, int] | None:

@@ -34,7 +34,7 @@ class ImpalaNetwork(Network):
         return adaptive_max_pool(self.stages(states, activations), self.pooled_size)
 
     def stages(self, states: jax.Array, activations: Activations, same: bool = False) -> jax.Array:
-        """Their output [B, H, W, C], after a ReLU. `same` is `max_pool`'s."""
+        """The residual stages' output [B, H, W, C], after a ReLU. `same` goes to `max_pool`."""
         x = self.inputs(states)
         for stage, channels in enumerate(_CHANNELS):
             x = self.conv(f"stage_{stage}", channels, spectral_norm=False)(x)
@@ -66,7 +66,7 @@ class ImpalaNetwork(Network):
 
 @configurable(fixed=(*SET_BY_AGENT, "pooled_size"))
 class BBFNetwork(ImpalaNetwork):
-    """BBF's (Schwarzer et al. 2023): four times as wide, not pooled, with one hidden layer."""
+    """BBF's network (Schwarzer et al. 2023): four times as wide, with no final pooling."""
 
     hidden_units: PositiveCount = 2_048
     _: dataclasses.KW_ONLY
@@ -86,7 +86,7 @@ class BBFNetwork(ImpalaNetwork):
 
 
 def max_pool(x: jax.Array, same: bool = False) -> jax.Array:
-    """Windows of 3 by 3 at stride 2 over [B, H, W, C], padded by 1. Of ties, the first counts.
+    """Max-pools [B, H, W, C] over 3 by 3 windows at stride 2, padded by 1. The first tie wins.
 
     With `same`, an axis of even length is padded at its end alone, as XLA's SAME does.
     The gradient of `nn.max_pool` is a scatter, which deterministic GPU kernels make slow.

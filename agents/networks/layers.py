@@ -1,4 +1,4 @@
-"""The layers that hold weights. These are float32, and a layer computes in its input's type."""
+"""The layers that hold weights. Weights are float32, and a layer computes in its input's type."""
 
 import math
 
@@ -11,7 +11,7 @@ from agents.networks.cpu_gradients import Padding
 
 Initializer = nn.initializers.Initializer
 NOISE = "noise"  # The random stream of noisy layers. Without it, they add none.
-DROPOUT = "dropout"  # A network has it in the online passes of an update, and nowhere else.
+DROPOUT = "dropout"  # Dropout's random stream. Only an update's online passes get it.
 
 _POWER_STEPS = 5
 

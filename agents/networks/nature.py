@@ -50,7 +50,7 @@ class NatureNetwork(Network):
 
 @configurable(fixed=SET_BY_AGENT)
 class RainbowNetwork(NatureNetwork):
-    """The same layers, from the smaller initial weights of Dopamine's distributional agents."""
+    """`NatureNetwork` with the smaller initial weights of Dopamine's distributional agents."""
 
     def initializer(self) -> layers.Initializer:
         return _small_weights()
@@ -58,13 +58,16 @@ class RainbowNetwork(NatureNetwork):
 
 @configurable(fixed=SET_BY_AGENT)
 class MinAtarNetwork(NatureNetwork):
-    """Young and Tian's (2019). With no `hidden_units`, the convolution gives the features."""
+    """Young and Tian's (2019) network.
+
+    With no `hidden_units`, its convolution gives the features.
+    """
 
     hidden_units: Count = 128
     _: dataclasses.KW_ONLY
     convolutions: _Convolutions = ((16, 3, 1),)
     padding: Padding = "VALID"
-    small_weights: bool = False  # They start as `RainbowNetwork`'s.
+    small_weights: bool = False  # Initialise the weights as `RainbowNetwork` does.
 
     def initializer(self) -> layers.Initializer:
         return _small_weights() if self.small_weights else super().initializer()
@@ -96,7 +99,8 @@ class MotionNetwork(NatureNetwork):
         return self.gain * (frames - later)
 
     def normalises(self, layer: str) -> bool:
-        return self.layer_norm and layer.startswith("dense")  # It would amplify empty patches.
+        # LayerNorm after a convolution would amplify empty patches.
+        return self.layer_norm and layer.startswith("dense")
 
 
 def _small_weights() -> layers.Initializer:

@@ -18,7 +18,10 @@ _MOST_FOURIER_TERMS = 1_000_000
 
 @configurable(fixed=SET_BY_AGENT)
 class MLPNetwork(Network):
-    """Dense layers. With `input_bounds`, a pair (lows, highs), inputs are rescaled to [-1, 1]."""
+    """A network of dense layers.
+
+    With `input_bounds`, a pair (lows, highs), its inputs are rescaled to [-1, 1].
+    """
 
     num_layers: PositiveCount = 2
     hidden_units: PositiveCount = 512
@@ -37,7 +40,7 @@ class MLPNetwork(Network):
 
 @configurable(fixed=("output_shape", "parent", "name"))
 class FourierNetwork(nn.Module):
-    """Linear in the Fourier basis (Konidaris et al. 2011), of inputs rescaled to [0, 1]."""
+    """A linear function of the Fourier basis (Konidaris et al. 2011) of inputs in [0, 1]."""
 
     output_shape: tuple[int, ...]
     order: PositiveCount = 3  # The highest frequency of each input.
