@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Batch:
-    """A string is a key or attribute. Any other index selects rows from every array."""
+    """Arrays by name. A string index picks one, and any other index picks rows from all."""
 
     _fields: dict[str, Any]
 
@@ -21,7 +21,7 @@ class Batch:
 
     @staticmethod
     def stack(batches: Iterable["Mapping[str, Any] | Batch"]) -> "Batch":
-        """Adds a leading axis. Where a key is absent it gives 0, or None for objects."""
+        """Stacks batches on a new first axis. An absent key gives 0, or None for objects."""
         rows = [Batch(batch) for batch in batches]
         stacked = Batch()
         for key in dict.fromkeys(key for row in rows for key in row.keys()):  # noqa: SIM118
@@ -96,7 +96,10 @@ def is_empty(value: Any) -> bool:
 
 
 def as_array(value: Any) -> np.ndarray:
-    """Text stays objects, since NumPy would cut later strings to the first one's length."""
+    """Converts a value to an array.
+
+    Text gets the dtype object, since NumPy would cut later strings to the first one's length.
+    """
     array = np.asarray(value)
     return np.asarray(value, object) if array.dtype.kind in "US" else array
 
@@ -106,7 +109,7 @@ def blank(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def _is_whole(value: Any) -> bool:
-    """A lone string or None belongs to every row."""
+    """Whether `value` belongs to every row, as a lone string or None does."""
     return value is None or isinstance(value, str)
 
 

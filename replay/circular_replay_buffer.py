@@ -91,7 +91,10 @@ class ReplayBuffer:
 
     @property
     def row_store(self) -> RowStore:
-        """For saving and restoring. Steps go in through the buffer, and `load` replaces it."""
+        """The buffer's rows, for saving and restoring.
+
+        Add steps through the buffer. `load` replaces this store.
+        """
         return self._row_store
 
     @property
@@ -148,7 +151,10 @@ class ReplayBuffer:
         self._count_rows()
 
     def forget(self) -> None:
-        """No row so far is drawn again. Rows go on being numbered, so saved segments stay apart."""
+        """Stops drawing the rows added so far.
+
+        Row numbers go on rising, so that saved segments stay apart.
+        """
         self._row_store.forget()
         self._reset_index()
 
@@ -188,7 +194,7 @@ class ReplayBuffer:
             self._on_change(change)
 
     def _on_change(self, change: Change) -> None:
-        """For a subclass that keeps something for each transition."""
+        """Called when transitions become valid or invalid, for a subclass to keep track."""
 
     # Reading.
 
@@ -264,7 +270,10 @@ class ReplayBuffer:
         return self._rings.counts
 
     def all_priorities(self) -> tuple[np.ndarray, float]:
-        """Each slot's, which is 0 where no transition starts, and that of a new transition."""
+        """The priority of each slot, and that of a new transition.
+
+        A slot that starts no transition has 0.
+        """
         self._index_new_rows()
         return self._index.valid.astype(np.float64), 1.0
 
@@ -279,7 +288,7 @@ class ReplayBuffer:
         interchange.write(Path(checkpoint_dir), iteration_number, self._files())
 
     def load(self, checkpoint_dir: PathLike, suffix: int | str, *, trusted: bool = False) -> None:
-        """Adopts what `save` wrote, or on any error nothing.
+        """Loads what `save` wrote. On any error the buffer stays as it was.
 
         Pickles go through an allow-list, unless `trusted`.
         """
@@ -289,7 +298,7 @@ class ReplayBuffer:
             warnings.warn(self._row_store.misfit, stacklevel=2)
 
     def sampling_state(self) -> Tree:
-        """All that later batches depend on, beside the rows."""
+        """The state, apart from the rows, that decides which batches are drawn next."""
         return {"rng": self._rng.bit_generator.state}
 
     def restore_sampling_state(self, state: Tree) -> None:

@@ -124,7 +124,7 @@ class EpisodicBuffer:
         return iter(self[:])
 
     def sample_indices(self, batch_size: int) -> np.ndarray:
-        """So many slots, uniformly and with replacement. For 0, all of them, oldest first."""
+        """Draws slots uniformly with replacement. A size of 0 gives all slots, oldest first."""
         if batch_size == 0:
             return np.arange(self._count - len(self), self._count) % self.maxsize
         if batch_size > 0 and not self._count:
@@ -172,7 +172,10 @@ def _require_fit(path: _Path, value: np.ndarray, columns: dict[_Path, np.ndarray
 
 
 def _type_for_both(column: np.dtype, value: np.ndarray) -> np.dtype:
-    """The column's own, unless the value would lose more than a float's last digits in it."""
+    """A dtype for both column and value.
+
+    It is the column's, unless the value would lose more than a float's last digits in it.
+    """
     if column.kind == "f" and value.dtype.kind in "biuf":
         return column
     if column.kind in "iu" and value.dtype.kind in "biu" and (value.astype(column) == value).all():

@@ -11,7 +11,7 @@ _V = TypeVar("_V")
 
 
 class UserError(Exception):
-    """Its message names the cause, the file or binding, and the fix."""
+    """A user's mistake. Its message names the cause, the file or binding, and the fix."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
@@ -51,7 +51,10 @@ def extra(module: str, name: str) -> ModuleType:
 def first_that_opens(
     read: Callable[[_K], _V], candidates: Sequence[_K], warn: Callable[[str], None] | None = None
 ) -> _V:
-    """Passes over damaged and missing files. If all are, it raises the first one's error."""
+    """Opens the first file that is neither damaged nor missing.
+
+    If there is none, it raises the first file's error.
+    """
     failures: list[UserError] = []
     for candidate in candidates:
         try:

@@ -28,7 +28,7 @@ class Episode(NamedTuple):
     actions: np.ndarray  # [T]
     rewards: np.ndarray  # [T]
     terminal: bool
-    cut: bool  # Its beginning or its end lies beyond the rows that are loaded.
+    cut: bool  # The episode's beginning or end lies beyond the rows that are loaded.
 
 
 class FixedReplayBuffer:

@@ -34,7 +34,7 @@ class PrioritySumTree(SumTree):
         return float(self._rule.priorities(loss))
 
     def update(self, storage_index: npt.ArrayLike, loss: npt.ArrayLike) -> None:
-        """Takes one index and loss, or several of each."""
+        """Sets the priority at a storage index from a loss. Both may be arrays."""
         indices = np.ravel(storage_index)
         if ((indices < 0) | (indices >= self.num_leaf_nodes)).any():
             raise IndexError(f"{indices} goes beyond a tree of {self.num_leaf_nodes} leaves.")
@@ -73,7 +73,7 @@ class Memory:
         self._sampled = np.zeros(0, np.int64)
 
     def add(self, record: Any) -> None:
-        """It enters at the largest priority that there can be."""
+        """Stores a record, at the largest possible priority."""
         self.storage[self.pos] = record
         self.sum_tree.add(self.pos)
         self.pos = (self.pos + 1) % self.memory_size
@@ -86,7 +86,7 @@ class Memory:
         return dataclasses.replace(self._rule, beta=beta0, beta_period=period).beta_at(epoch)
 
     def get_weight(self, probability: float, epoch: int) -> float:
-        """Not normalised, so not for training: `sample` gives the weights for that."""
+        """The importance weight before normalisation. Train on the weights that `sample` gives."""
         return (self.batch_size * probability) ** -self._rule.beta_at(epoch)
 
     def sample(self, epoch: int) -> tuple[list[Any], np.ndarray]:
@@ -98,7 +98,7 @@ class Memory:
         return [self.storage[index] for index in self._sampled], weights
 
     def update(self, losses: npt.ArrayLike) -> None:
-        """Takes the losses [B] of the latest sample, in its order."""
+        """Sets the priorities of the latest sample from its losses [B], in its order."""
         if np.size(losses) != len(self._sampled):
             raise ValueError(
                 f"Got {np.size(losses)} losses for a sample of {len(self._sampled)} rows."

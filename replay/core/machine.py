@@ -1,8 +1,8 @@
-"""What this process may use."""
+"""The number of cores that this process may use."""
 
 import os
 
 
 def usable_cores() -> int:
-    """In a Slurm job or under taskset, that is fewer than the machine has."""
+    """Counts this process's cores. In a Slurm job or under taskset, the machine has more."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

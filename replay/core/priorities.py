@@ -11,7 +11,10 @@ from replay.errors import SettingError
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PriorityRule:
-    """The defaults are Rainbow's: no clip, and a constant beta."""
+    """The rule for priorities and weights.
+
+    Its defaults are Rainbow's: no clip, and a constant beta.
+    """
 
     alpha: float = 0.5
     epsilon: float = 1e-10
@@ -20,7 +23,7 @@ class PriorityRule:
     beta_period: int | None = None  # Beta rises to 1 over this many steps.
 
     def priorities(self, losses: npt.ArrayLike) -> np.ndarray:
-        """As `unchecked_priorities`, in NumPy, and refuses any that is not finite."""
+        """Turns losses into priorities in NumPy, and refuses any that is not finite."""
         priorities = self.unchecked_priorities(np.asarray(losses, np.float64))
         if not np.isfinite(priorities).all():
             raise SettingError(
@@ -29,7 +32,7 @@ class PriorityRule:
             )
         return priorities
 
-    # These take NumPy's arrays or JAX's.
+    # The methods below take NumPy's arrays or JAX's.
 
     def unchecked_priorities(self, losses: Any) -> Any:
         """(min(|loss|, clip) + epsilon) ** alpha."""

@@ -6,13 +6,17 @@ import numpy as np
 
 
 class Rings:
-    """Stream s owns `size` adjacent slots, and its row number p lies in the (p mod size)th."""
+    """The slots of each stream's ring.
+
+    Stream s owns `size` adjacent slots, and its row number p lies in the (p mod size)th.
+    """
 
     def __init__(self, num_streams: int, size: int) -> None:
         self.size = size
         self.first_slots = size * np.arange(num_streams)
         self.counts = np.zeros(num_streams, np.int64)  # Rows ever added to each stream.
-        self.forgotten = np.zeros(num_streams, np.int64)  # So many of the first no longer count.
+        # How many of each stream's first rows are never drawn again.
+        self.forgotten = np.zeros(num_streams, np.int64)
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -29,7 +33,7 @@ class Rings:
         self.counts[:], self.forgotten[:] = state["counts"], state["forgotten"]
 
     def slot(self, stream: Any, row: Any) -> Any:
-        """For one stream and row, or arrays of them."""
+        """The slot of a stream's row. Both may be arrays."""
         return stream * self.size + row % self.size
 
     def slots(self, stream: int, start: int, stop: int) -> np.ndarray:

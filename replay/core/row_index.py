@@ -16,11 +16,14 @@ _CHUNK_ROWS = 65_536  # Bounds the temporary arrays of work on the whole buffer.
 class Change(NamedTuple):
     slots: np.ndarray  # [B]
     valid: np.ndarray  # bool [B]
-    is_new: np.ndarray  # bool [B]: it could not be drawn until now.
+    is_new: np.ndarray  # bool [B]: the transition could not be drawn until now.
 
 
 class RowIndex:
-    """Adding a row only sets its kind. `refresh` then judges all the new rows in one pass."""
+    """Tracks which rows start a transition.
+
+    Adding a row only sets its kind, and `refresh` then judges all the new rows in one pass.
+    """
 
     def __init__(
         self, rows: RowStore, horizon: int, *, strict_cursor: bool, short_returns: bool
@@ -54,7 +57,7 @@ class RowIndex:
         judged[:] = rings.counts
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Valid slots [count], uniformly and with replacement. There must be one."""
+        """Draws valid slots [count], uniformly and with replacement. At least one must exist."""
         rings = self._rings
         filled = min(int(rings.counts.max()), rings.size)
         written = len(rings) * filled

@@ -77,7 +77,7 @@ class RowStore:
         self.kinds[:] = ABSENT
 
     def check(self, record: Sequence[Any]) -> None:
-        """Raises unless it has a value of the right shape for each element."""
+        """Raises unless the record has a value of the right shape for each element."""
         if len(record) != len(self.elements):
             names = ", ".join(element.name for element in self.elements)
             raise ValueError(

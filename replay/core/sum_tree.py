@@ -5,7 +5,7 @@ import numpy.typing as npt
 
 
 class SumTree:
-    """`tree` holds capacity-1 sums, then the leaves.
+    """A sum tree, whose array `tree` holds capacity-1 sums and then the leaves.
 
     Parents are recomputed from their children, never adjusted, so the sums cannot drift and
     are a function of the leaves alone. Unless the capacity is a power of two, leaves lie at

@@ -13,7 +13,7 @@ from replay.errors import DamagedFileError, MissingFileError
 
 
 class ReplayArchive:
-    """A folder of segments. Which of them count is up to the manifest that its owner commits.
+    """A folder of segments. The manifest that its owner commits says which are in use.
 
     With `keep`, segments stay after the buffer has overwritten their rows, and make a dataset.
     `game` and `task` return the names of what the new rows were played on. Rewards are

@@ -14,7 +14,10 @@ from replay.errors import UserError
 
 
 class Folder:
-    """An open directory. Windows has no descriptor for one, but moves none with an open file."""
+    """An open directory.
+
+    Windows has no descriptor for one, but will not move a directory that has an open file.
+    """
 
     def __init__(self, path: Path, parent: "Folder | None" = None) -> None:
         self.path = path
@@ -56,7 +59,7 @@ class Folder:
             os.link(source, entry, dst_dir_fd=self._descriptor)
 
     def sync(self) -> None:
-        """A rename outlives a power cut only once its folder is synced."""
+        """Syncs the folder, without which a rename in it may not outlive a power cut."""
         if self._descriptor is not None:
             os.fsync(self._descriptor)
 

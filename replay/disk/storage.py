@@ -17,7 +17,7 @@ import safetensors.numpy
 from replay.disk import folders
 from replay.errors import DamagedFileError, MissingFileError, UserError
 
-FORMAT_VERSION = 1  # Of a file that needs nothing newer.
+FORMAT_VERSION = 1  # The version given to a file that needs no newer format.
 NEWEST_FORMAT = 3
 
 # Nested dicts whose leaves are NumPy arrays or JSON values.

@@ -22,7 +22,7 @@ CHECKPOINT_DURATION = 4
 EPISODE_ENDS = "episode_end_indices"  # A set of slots. Those not terminal are timeouts.
 STREAM_COUNTS = "$streams$_add_count"
 FORGOTTEN = "$streams$_forgotten"  # How many of each stream's first rows no longer count.
-PRIORITIES = "$priorities$"  # One per slot, then the largest ever seen.
+PRIORITIES = "$priorities$"  # A priority for each slot, then the largest ever seen.
 _OPTIONAL = (EPISODE_ENDS, STREAM_COUNTS, FORGOTTEN, PRIORITIES)
 
 MAX_COLUMN_BYTES = 100_000_000_000  # A million Atari frames are 7 GB.

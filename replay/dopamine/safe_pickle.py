@@ -83,7 +83,7 @@ _ALLOWED: dict[str, Any] = {
 
 
 class _Unpickler(pickle._Unpickler):
-    """The one in Python. The one in C allocates gigabytes for one damaged index."""
+    """Extends the pure-Python unpickler. The C one allocates gigabytes for one damaged index."""
 
     def __init__(self, file: IO[bytes], path: Path) -> None:
         super().__init__(file, encoding="latin1")  # Python 2 kept array bytes in strings.

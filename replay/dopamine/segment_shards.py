@@ -85,7 +85,7 @@ class SegmentShard:
 
 
 def cut_into_shards(paths: Iterable[Path]) -> dict[int, SegmentShard]:
-    """As few shards of equal size as hold the segments' rows, with at most about `SHARD_ROWS`."""
+    """Cuts the segments' rows into the fewest equal shards of at most about `SHARD_ROWS`."""
     headers = list(map(read_header, paths))
     held = rows_held(headers)
     count = max(math.ceil(sum(map(_count, held)) / SHARD_ROWS), 1)
