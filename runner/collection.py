@@ -106,7 +106,7 @@ class Collection:
 
     def _require_own_folder(self) -> None:
         if not (path := self._folder / DESCRIPTION_FILE).exists():
-            # It may have been stopped with nothing but its lock, and a file half written.
+            # A stopped collection may have left only its lock and a half-written file.
             if self._folder.is_dir() and any(self._folder.glob("[!.]*")):
                 raise SettingError(f"{self._folder} holds other files. Choose another --out.")
             return

@@ -51,9 +51,11 @@ class Pack:
             for seed in seeds:
                 try:
                     self.runners.append((create or _create)(self.root / seed_folder(seed), seed))
-                except UserError as error:  # Its directory or its parent may be at fault.
+                # The seed's directory or its parent run may be at fault.
+                except UserError as error:
                     self._refused[seed] = error
-                    if not self.runners:  # No run's settings could be checked against its.
+                    # No other seed has been built to show that the settings are sound.
+                    if not self.runners:
                         shared.clear()
                     continue
                 if len(self.runners) == 1:
@@ -117,7 +119,7 @@ class Pack:
 
     def _raise_any(self, failures: Mapping[int, BaseException]) -> None:
         for error in failures.values():
-            if not isinstance(error, UserError):  # A signal's, or one that needs its traceback.
+            if not isinstance(error, UserError):  # It came from a signal, or needs its traceback.
                 raise error
         if failures:
             seeds = console.counted(len(self.runners) + len(self._refused), "seed")
@@ -141,7 +143,7 @@ def _create(base_dir: Path, seed: int) -> Runner:
 
 
 def _require_same_settings(first: Runner, other: Runner) -> None:
-    """Seeds share compiled programs, and a stored run or a fork may have other settings."""
+    """Refuses seeds whose stored settings differ, since seeds share compiled programs."""
     free = [
         "Runner.seed",
         *(name for name in allowed_changes.on_resume() if name.startswith("Runner.")),

@@ -20,7 +20,7 @@ from runner.reporting.notes import Topic
 from runner.reporting.runs import AXES
 from runner.runs.writing import explaining_write_errors
 
-_NOTES_SHOWN = 3  # Of each topic, but for those that name a run which went wrong.
+_NOTES_SHOWN = 3  # The most notes shown for a topic. All notes on runs that went wrong are shown.
 _SHOWN_IN_FULL = (Topic.DIVERGED, Topic.FAILED, Topic.LEFT_OUT)
 
 

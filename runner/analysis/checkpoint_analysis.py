@@ -56,7 +56,7 @@ class CheckpointAnalysis:
         self._initial_weights = {} if has_all_files else run.agent.weights()
         shown = dataclasses.asdict(method) if method else results.settings().get("plasticity")
         self._shown_method, self._plasticity_kind = shown, plasticity_kind(shown)
-        self._digests: dict[int, str] = {}  # Of each chosen iteration's weights.
+        self._digests: dict[int, str] = {}  # The hash of each chosen iteration's weights.
         self._found: dict[int, CheckpointResult] = {}
 
     def run(self, every: int) -> list[Tree]:

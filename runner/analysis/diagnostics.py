@@ -18,7 +18,7 @@ from replay.disk.storage import Tree
 from replay.errors import SettingError
 from runner.analysis import measures
 
-STATES_COLUMN = "diagnostic_states"  # In each row, as a resume may change the number.
+STATES_COLUMN = "diagnostic_states"  # Each row logs it, since a resume may change the number.
 _USED_COLUMN = "diagnostic_states_used"  # Fewer than were asked for while the replay is short.
 _RESERVED_NAMES = (
     rf"{STATES_COLUMN}|{_USED_COLUMN}|iteration|agent_steps|frames|updates"
@@ -125,7 +125,7 @@ def _feature_scalars(
     network: _Network, chunks: Iterable[np.ndarray], *, is_bfloat16: bool = False
 ) -> dict[str, float]:
     parts, activity = [], dict[str, np.ndarray]()  # Each layer's total |activation| [units].
-    with jax.default_matmul_precision("float32"):  # Else a GPU's rounding would count as rank.
+    with jax.default_matmul_precision("float32"):  # A GPU's rounding would count as rank.
         for output in map(network, chunks):
             parts.append(output.features)
             for layer, values in output.activations.items():

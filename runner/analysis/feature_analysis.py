@@ -42,7 +42,7 @@ class FeatureAnalysis:
         self._forward = agent.jit(functools.partial(_summarise, agent))
 
     def measure(self, params: Any) -> tuple[CheckpointResult, np.ndarray | None]:
-        """The result, and the matrix [n, d] that it is of: the features or their TD residual."""
+        """Returns the measures, and the measured matrix [n, d]: the features or their residual."""
         features, q_values, activity = self._run(params, self._states.state)
         next_features, _, _ = self._run(params, self._states.next_state)
         terminal = self._states.terminal != 0

@@ -30,7 +30,7 @@ class AnalysisOptions:
     residual: bool = False
     gamma: float | None = None  # The residual's discount. If None, the run's own.
     plasticity_method: plasticity.Method | None = None
-    axis: str = "iterations"  # Of the plot.
+    axis: str = "iterations"  # The plot's x axis.
 
     def flags(self) -> Tree:
         """The options that job.json records, as JSON gives them back."""
@@ -91,7 +91,7 @@ def _analyse(path: Path, out: Path | None, options: AnalysisOptions) -> None:
     console.say(f"Analysing {path}")
     if out is None:
         _require_writable(out := path / _FOLDER)
-    files = _file_digests(path, options)  # First, as a run may save again meanwhile.
+    files = _file_digests(path, options)  # Hash first, since the run may save again.
     run, choice = saved_run.open_run(path, options.run_flags), options.choice
     read = (".gamma",) if options.residual and options.gamma is None else ()
     if unused := [name for name in run.unused_bindings if not name.endswith(read)]:

@@ -25,7 +25,7 @@ class Method:
     updates: PositiveCount = 1_000
     targets: PositiveCount = 3  # How many random functions are fitted, one after another.
     states: PositiveCount = 64  # The most states to fit. They are the first of the analysis's.
-    learning_rate: Positive = 1e-3  # Of Adam.
+    learning_rate: Positive = 1e-3  # Adam's learning rate.
     seed: Count = 0  # Decides the targets, the batches and the fresh network.
 
     def __post_init__(self) -> None:

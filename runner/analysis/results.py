@@ -43,7 +43,7 @@ class Results:
         return all(self.path(name).exists() for name in _OUTPUTS)
 
     def begin(self, states: States, inputs: Tree, training_id: str, description: Tree) -> Cache:
-        """Makes the folder that of these `inputs` and this run, and returns its cache.
+        """Prepares the folder for these `inputs` and this run, and returns its cache.
 
         Results with another key are moved to `earlier_<k>/`, and earlier results with this key
         come back. `description` is added to settings.json.

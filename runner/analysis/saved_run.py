@@ -55,13 +55,13 @@ class SavedRun:
     checkpoints: dict[int, Path | None]  # None is a fresh initialisation, which has no file.
     read_weights: Callable[[Path], Tree]
     returns: list[Tree]  # Rows like those of metrics.jsonl.
-    dataset: Path | None = None  # What an offline run was trained on,
-    dataset_run: str | None = None  # and which of that dataset's runs.
+    dataset: Path | None = None  # The dataset that an offline run trained on.
+    dataset_run: str | None = None  # The run within that dataset.
     title: str = ""  # Its preset, or else its agent's class, and what it played.
     fork: Tree | None = None  # As in run.json.
-    tasks: Sequence[str] = ()  # All that it has trained on or will. Empty for a Dopamine run.
+    tasks: Sequence[str] = ()  # Every task of the run. Empty for a Dopamine run.
     task: str | None = None  # The one of several tasks that --game names.
-    unused_bindings: Sequence[str] = ()  # Those of the flags that cannot change the features.
+    unused_bindings: Sequence[str] = ()  # Bindings that cannot change the features.
 
     @property
     def first_iteration(self) -> int:

@@ -22,7 +22,7 @@ from runner.runs.run_directory import RunDirectory
 class StateChoice:
     """The flags that choose the states."""
 
-    count: int | None = None  # If None: all of `file`, or else 16 for each feature if there are.
+    count: int | None = None  # None means all of `file`, or else up to 16 for each feature.
     file: Path | None = None
     random: bool = False
     replay_dir: Path | None = None

@@ -1,1 +1,1 @@
-"""All that knows Dopamine's run files."""
+"""Reads Dopamine's gin files, checkpoints, logs and published curves."""

@@ -145,7 +145,7 @@ def build_agent(
 def _identify(
     weights: Tree, name: str | None, game: str | None, num_actions: int | None
 ) -> tuple[type[BaseAgent], int]:
-    """The agent, and its network's outputs for each action."""
+    """Tells a checkpoint's agent, and the number of its network's outputs for each action."""
     if name is not None and (
         name not in AGENT_NAMES or not issubclass(AGENT_NAMES[name], ReplayAgent)
     ):

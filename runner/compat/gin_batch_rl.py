@@ -1,6 +1,6 @@
 """Rewrites the statements of batch_rl's gin files (Agarwal et al. 2020) in Dopamine's words.
 
-Its classes are Dopamine's TensorFlow ones, made to log their replay or to read a fixed one.
+batch_rl's classes are Dopamine's TensorFlow ones, made to log their replay or to read a fixed one.
 """
 
 import dataclasses
@@ -35,7 +35,7 @@ def in_dopamines_words(statements: list[Statement]) -> list[Statement]:
         if not isinstance(statement, Binding):
             return statement
         if statement.owner == "QuantileAgent" and statement.file not in {i.file for i in imports}:
-            return statement  # Ours has that name too.
+            return statement  # Levodopa uses that name too.
         theirs = statement.owner.rsplit(".", 1)[-1]
         owner = _BUFFER.sub(f"Wrapped{'Prioritized' * is_prioritized}ReplayBuffer", theirs)
         owner = _PREFIX.sub("", owner)
@@ -50,6 +50,6 @@ def in_dopamines_words(statements: list[Statement]) -> list[Statement]:
         first += bind("OfflineData", num_buffers=5)
     if any(re.fullmatch(r"Logged\w+Agent", owner) for owner in owners):
         first += bind("Runner", keep_replay=True)
-    if "RandomAgent" in owners:  # It disregards its own epsilons.
+    if "RandomAgent" in owners:  # That agent ignores its epsilon settings.
         last += bind("DQNAgent", **_RANDOM)
     return [*first, *map(rewritten, statements), *last]

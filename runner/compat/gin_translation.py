@@ -27,7 +27,8 @@ _SHARED_NAMES = ("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", "create_op
 _FORKS = "If a fork added it, docs/extending.md shows how to bring it along."
 _OLD_REPLAY = "dopamine.replay_memory."
 _ATARI = "create_atari_environment"
-_AS_PRESET = PACKAGED_CONFIGS / "translation"  # Its name in `migrate.CHANGES`.
+# `migrate.CHANGES` treats the translation as a preset of this name.
+_AS_PRESET = PACKAGED_CONFIGS / "translation"
 
 
 def translate(statements: list[Statement]) -> tuple[list[Statement], list[str]]:
@@ -73,7 +74,7 @@ class _Source:
         self._latest = {(_last(b.owner), b.parameter): b for b in self._bindings if not b.scope}
         self._taken: set[tuple[str, str]] = set()
         self._made: list[Statement] = []
-        self._where = statements[0].where  # Of the binding taken last.
+        self._where = statements[0].where  # The place of the binding that was taken last.
 
     def binds(self, owner: str, parameter: str | None = None) -> bool:
         return any(o == owner and parameter in (None, p) for o, p in self._latest)
@@ -106,7 +107,10 @@ class _Source:
             self._made.append(Binding(next(sources, self._where), file, "", owner, name, value))
 
     def finish(self) -> tuple[list[Statement], list[str]]:
-        """The result of `translate`. What was not taken is ours, has no effect or is a fork's."""
+        """Returns the result of `translate`.
+
+        A binding that was not taken is Levodopa's, has no effect, or comes from a fork of Dopamine.
+        """
         kept, ignored = [], []
         for binding in self._bindings:
             owner, parameter = _last(binding.owner), binding.parameter
@@ -193,7 +197,7 @@ class _Translator:
 
     def _environment(self) -> None:
         source = self._source
-        for name in ("game_name", "sticky_actions"):  # In 2018 they were the runner's.
+        for name in ("game_name", "sticky_actions"):  # In 2018, Dopamine bound these on its runner.
             if source.binds("Runner", name):
                 source.bind(_ATARI, **{name: source.take("Runner", name)})
         for name in _CLASSES["AtariPreprocessing"]:
@@ -210,7 +214,7 @@ class _Translator:
 
         runner = "MaxEpisodeEvalRunner"
         if source.binds(runner) or "Atari100kRainbowAgent" in self._agent.classes:
-            noops = self._number(runner, "max_noops", NonNegative)  # Its bound is exclusive.
+            noops = self._number(runner, "max_noops", NonNegative)  # Dopamine's bound is exclusive.
             source.bind(_ATARI, file=_AS_PRESET, max_start_noops=max(noops - 1, 0))
             if "Atari100kRainbowAgent" in self._agent.classes:  # Its runner stops at step 100,000.
                 source.bind("Runner", file=_AS_PRESET, finish_episodes=False)
@@ -243,7 +247,7 @@ class _Translator:
         if name in theirs.ATARI_NETWORKS:
             ours = theirs.ATARI_NETWORKS[name]
             options |= theirs.NETWORK_OPTIONS.get(name, {})
-        elif task:  # TensorFlow's have their task's bounds built in.
+        elif task:  # TensorFlow's networks have their task's bounds built in.
             bounds = {game.lower(): pair for game, pair in INPUT_BOUNDS.items()}
             ours, options["input_bounds"] = "MLPNetwork", bounds.get(task[1])
         elif "min_vals" in _CLASSES.get(name, {}):
@@ -253,10 +257,12 @@ class _Translator:
             if "fourier_basis_order" in options:
                 ours, options["order"] = "FourierNetwork", options.pop("fourier_basis_order")
         else:
-            ours = settings["network"].name  # Ours, or a user's own. If neither, binding says so.
+            # A network of ours or the user's. Binding refuses any other.
+            ours = settings["network"].name
         if "noisy" in options:
             options["noisy"] = source.take_last((self._owners["noisy"], "noisy"), (ours, "noisy"))
-        if options.get("noisy") and "jumps" not in settings:  # The noise explores. SPR has both.
+        # The noise explores. SPR also keeps epsilon.
+        if options.get("noisy") and "jumps" not in settings:
             settings |= {"epsilon_fn": Reference("identity_epsilon"), "epsilon_train": 0.0}
         if ours != settings["network"].name:
             settings["network"] = Reference(ours)
@@ -314,7 +320,7 @@ class _Translator:
                 if settings["num_atoms"] != 1:
                     raise self._refuse("num_atoms", "must be 1 where distributional is False.")
                 name = "dqn"
-        if name == "implicit_quantile":  # It never updates its priorities.
+        if name == "implicit_quantile":  # Dopamine's IQN never updates its priorities.
             settings["replay_scheme"] = "uniform"
         for setting in settings.keys() - {f.name for f in dataclasses.fields(OUR_AGENTS[name])}:
             del settings[setting]
@@ -328,7 +334,8 @@ class _Translator:
             names = [(buffer, ours), *[("ReplayBuffer", newer)] * self._is_jax]
             source.bind("ReplayBuffer", **{ours: source.take_last(*names)})
         sampler = "PrioritizedSamplingDistribution"
-        if source.binds(sampler, "max_capacity"):  # It only has to match the buffer's.
+        # In Dopamine it only repeats the buffer's capacity.
+        if source.binds(sampler, "max_capacity"):
             self._number(sampler, "max_capacity", PositiveCount)
         if self._settings.get("replay_scheme") == "prioritized":
             exponent = self._number(sampler, "priority_exponent", NonNegative)

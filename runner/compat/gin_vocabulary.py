@@ -7,7 +7,7 @@ from runner.envs.gym_lib import INPUT_BOUNDS
 
 Defaults = dict[str, Any]
 
-# Imports that only make its names known.
+# Imports whose only purpose is to register Dopamine's names with gin.
 MODULES = (
     r"flax|gin\.tf(\.external_configurables)?"
     r"|dopamine\.(atari|discrete_domains)\."
@@ -119,9 +119,9 @@ TF_OPTIMIZERS = {
 
 
 class Agent(NamedTuple):
-    name: str  # Ours.
-    classes: tuple[str, ...]  # Dopamine's, from the subclass up.
-    buffer: str  # Whose capacity counts, before 4.1.
+    name: str  # Levodopa's name for the agent.
+    classes: tuple[str, ...]  # Dopamine's classes, from the subclass up.
+    buffer: str  # The buffer class whose capacity counts, before Dopamine 4.1.
 
 
 _UNIFORM, _PRIORITIZED = "OutOfGraphReplayBuffer", "OutOfGraphPrioritizedReplayBuffer"
@@ -200,7 +200,7 @@ OTHER_CLASSES: dict[str, Defaults] = {
 
 SAME_HERE = ("Runner", "ReplayBuffer", "create_agent", "create_gym_environment")
 
-# Of any of its classes. They concern TensorFlow or files, or come from the environment here.
+# Settings of any Dopamine class that concern TensorFlow or files, or that the environment gives.
 MEANINGLESS = {
     *("tf_device", "use_staging", "debug_mode", "use_new_replay_buffer", "use_legacy_gym"),
     *("observation_shape", "observation_dtype", "max_sample_attempts", "compress"),

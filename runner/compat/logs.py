@@ -83,7 +83,7 @@ def _row(statistics: Tree) -> Tree:
             statistics.get(f"{phase}_episode_returns", ())
         )
         row[f"{phase}_episodes"] = episodes or None
-        # Where no episode ended, it logs 0.
+        # Where no episode ended, Dopamine logs a return of 0.
         row[f"{phase}_average_return"] = average if average or episodes else None
     return row
 

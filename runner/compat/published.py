@@ -20,12 +20,12 @@ _COLUMNS = ("iteration", "value", "agent")
 
 class PublishedRun(NamedTuple):
     agent: str
-    game: str | None  # If a column names it.
+    game: str | None  # None unless a column names the game.
     returns: np.ndarray  # [iterations]. NaN where there is no point.
 
 
 def is_chart(path: Path) -> bool:
-    """Whether it is one of the Vega-Lite specifications that lie beside Dopamine's data."""
+    """Whether a file is one of the Vega-Lite specifications that lie beside Dopamine's data."""
     return path.name.endswith(".vg.json")
 
 

@@ -63,7 +63,7 @@ def write(path: Path, screens: Iterator[np.ndarray], per_second: float) -> None:
         ]
         with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as ffmpeg:
             assert ffmpeg.stdin
-            with contextlib.suppress(BrokenPipeError):  # Its exit status tells.
+            with contextlib.suppress(BrokenPipeError):  # ffmpeg's exit status reports the failure.
                 for screen in itertools.chain([first], screens):
                     ffmpeg.stdin.write(screen.tobytes())
         if ffmpeg.returncode:

@@ -22,14 +22,15 @@ GAMES = GAME_SETS["atari100k"]
 STEPS = 100_000
 FRAMES = 4 * STEPS
 EVALUATION_EPISODES = 100
-MOST_EXTENDED_STEPS = 10 * STEPS  # A longer run is one of the Nature protocol, which is the same.
+# A longer run belongs to the Nature protocol, whose rules are the same.
+MOST_EXTENDED_STEPS = 10 * STEPS
 _PROTOCOL = {
     "sticky_actions": False,
     "terminal_on_life_loss": True,
     "frame_skip": 4,
     "full_action_space": False,
 }
-# Over all 26 games. An IQM pools single runs, so the games' means give none for fewer.
+# The published IQMs over all 26 games. An IQM pools single runs, so means give none for fewer.
 _HUMAN_NORMALISED_IQM = {
     "DER": 0.183,
     "OTRainbow": 0.117,

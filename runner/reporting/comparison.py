@@ -42,7 +42,7 @@ class Score:
     run: Run
     frames: float  # When it was scored. NaN if the run diverged, or does not count its frames.
     value: float
-    episodes: int | None  # How many the value is the mean of, if that is known.
+    episodes: int | None  # The number of episodes in the mean, if known.
     first_frames: float  # When the first iteration of those episodes began.
     is_compared: bool  # False for a run that is short, or plays several tasks.
     normalised: float | None  # None if no aggregate may count it.
@@ -57,20 +57,21 @@ class Comparison:
     """The scores and estimates of some groups. Without reference scores it has no aggregates."""
 
     frames: float  # NaN if the runs do not count their frames.
-    iterations: int | None  # Then, after how many iterations they are compared.
+    iterations: int | None  # For such runs, the iterations after which they are compared.
     finals: list[Score]
-    by_game: ScoresByGroup  # Those of `finals` that are compared.
-    games: list[str]  # Those that the estimates below cover.
+    by_game: ScoresByGroup  # The entries of `finals` that are compared.
+    games: list[str]  # The games that the estimates below cover.
     aggregates: dict[str, dict[str, Estimate]]  # By group, then by measure.
     thresholds: np.ndarray
     profiles: dict[str, Estimate]
-    improvements: dict[tuple[str, str], Estimate]  # Of the first over the second.
+    # The probability that the first group beats the second.
+    improvements: dict[tuple[str, str], Estimate]
     kind: str
     benchmark: str
     protocol: str  # What tells it from the benchmark's other comparisons, if there are any.
     normalisation: Normalisation
     is_100k_score: bool  # Whether these are the scores that Atari 100k defines.
-    published: dict[str, dict[str, Estimate]]  # Then, its published agents' aggregates.
+    published: dict[str, dict[str, Estimate]]  # The aggregates of Atari 100k's published agents.
     atari5: dict[str, Estimate]  # The 57-game median, by group.
 
 

@@ -15,7 +15,7 @@ RETURNS = {TRAINING: "train_average_return", EVALUATION: "eval_average_return"}
 ATARI, MINATAR, OTHER = "Atari", "MinAtar", "other environments"
 BENCHMARKS = (ATARI, atari100k.NAME, MINATAR, OTHER)
 AXES = ("frames", "steps", "iterations", "hours")
-LEAST_TRAINING_EPISODES = 10  # In a training score.
+LEAST_TRAINING_EPISODES = 10  # The fewest episodes that a training score rests on.
 UNSET = "unset"
 OWN_FOLDER, PARENT_FOLDER = "run.folder", "parent.parent_folder"  # Keys of `Run.provenance`.
 PATHS = ("Runner.replay_dir", "Runner.init_from")  # Each game and seed may have its own.
@@ -42,7 +42,7 @@ State = Literal["finished", "succeeded", "unfinished", "diverged", "unknown"]
 class BranchPoint(NamedTuple):
     """Where a run was forked from its parent, and what the fork changed."""
 
-    iteration: int  # The last that it shares with its parent.
+    iteration: int  # The last iteration that the fork shares with its parent.
     parent_seed: int
     changes: dict[str, tuple[str, str]]  # The parent's value and its own, of each setting.
 
@@ -52,37 +52,41 @@ class Run:
     source: str  # Its folder or file, as the user gave it.
     agent: str
     game: str  # A bare name of an Atari game only for that game, alone and in its usual mode.
-    frames: np.ndarray  # [iterations]: by the end of each. NaN where it is not known.
-    steps: np.ndarray  # As frames.
-    hours: np.ndarray  # As frames.
-    returns: dict[str, np.ndarray]  # Each iteration's mean, as frames, by kind such as TRAINING.
+    # [iterations]: the count at each iteration's end. NaN where it is not known.
+    frames: np.ndarray
+    steps: np.ndarray  # [iterations]: agent steps, like `frames`.
+    hours: np.ndarray  # [iterations], like `frames`.
+    returns: dict[str, np.ndarray]  # Mean returns [iterations], by kind such as TRAINING.
     seed: int | None = None
     settings: dict[str, str] = dataclasses.field(default_factory=dict)
     protocol: Tree = dataclasses.field(default_factory=dict)  # Empty if it is not known.
     is_published: bool = False
     state: State = "unknown"
-    # By kind of return: how many episodes ended in each iteration, as frames.
+    # By kind of return: how many episodes ended in each iteration, [iterations].
     episodes: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     # By iteration, the training returns that a later iteration's score may need, oldest first.
     last_episodes: dict[int, list[float]] = dataclasses.field(default_factory=dict)
     planned_returns: tuple[str, ...] = ()  # The kinds that its settings ask for.
-    worst_score: float | None = None  # What it counts as, if it diverged.
+    worst_score: float | None = None  # The score that the run is given if it diverged.
     modules: dict[str, str] = dataclasses.field(default_factory=dict)  # Checksums of users' code.
     inputs: dict[str, str] = dataclasses.field(default_factory=dict)  # Where its data came from.
-    scalars: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Logged, as frames.
+    # The logged scalars by name, each [iterations].
+    scalars: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     diagnostics: Diagnostics = dataclasses.field(default_factory=dict)
-    probes: dict[str, Tree] = dataclasses.field(default_factory=dict)  # Of plasticity, by origin.
+    # The settings that plasticity was measured with, by origin.
+    probes: dict[str, Tree] = dataclasses.field(default_factory=dict)
     preset: str | None = None
-    name: str | None = None  # The user's own, for its group.
-    forks: tuple[BranchPoint, ...] = ()  # Those of its ancestors, oldest first, and then its own.
+    name: str | None = None  # The user's label for the run's group.
+    # The ancestors' branch points, oldest first, and then the run's own.
+    forks: tuple[BranchPoint, ...] = ()
     # What sets its group apart where its settings cannot, such as the game before a fork.
     provenance: dict[str, str] = dataclasses.field(default_factory=dict)
-    tasks: tuple[str, ...] = ()  # Of each iteration, if the run is to play several.
+    tasks: tuple[str, ...] = ()  # The task of each iteration, if the run has several.
     is_atari_100k: bool = False
 
     @property
     def benchmark(self) -> str:
-        """Runs of different benchmarks are never pooled or compared."""
+        """The run's benchmark. Runs of different benchmarks are never pooled or compared."""
         if self.game not in ROM_IDS:
             return MINATAR if self.game in MINATAR_DQN.anchors else OTHER
         return atari100k.NAME if self.is_atari_100k else ATARI
@@ -100,12 +104,12 @@ class Run:
 
     @property
     def has_results(self) -> bool:
-        """A divergence is a result, even if it came before the first return."""
+        """Whether the run has a return or has diverged, which is a result too."""
         return bool(self.series) or self.state == "diverged"
 
     @property
     def counts_frames(self) -> bool:
-        """Some of Dopamine's logs do not say how long an iteration was."""
+        """Whether the run's frames are known. Some of Dopamine's logs count none."""
         return bool(np.isfinite(self.frames).all())
 
     @property
@@ -114,7 +118,7 @@ class Run:
 
     @property
     def first_iteration(self) -> int:
-        """A fork is shown from its branch point on."""
+        """The first iteration to show, which for a fork is its branch point."""
         return self.fork.iteration if self.fork else 0
 
     def position(self, axis: str) -> np.ndarray:

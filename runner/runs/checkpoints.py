@@ -23,7 +23,7 @@ class Checkpoints:
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
         self._number = -1  # The number of the last good save.
-        self._segments: set[str] = set()  # The segments that it needs.
+        self._segments: set[str] = set()  # The segments that this save needs.
         self._journal = Journal(directory.checkpoints)
         self._has_tidied = False  # The folder grows with the run, so it is listed only once.
 

@@ -19,7 +19,8 @@ _FILE = "diverged.json"
 
 class Divergence(NamedTuple):
     message: str
-    iteration: int | None  # The first that was logged after it. None if training stopped there.
+    # The first iteration logged after the divergence. None if training stopped there.
+    iteration: int | None
 
 
 def record(run: RunDirectory, *, agent_steps: int, update: int) -> None:

@@ -15,7 +15,7 @@ from runner.runs.journal import Journal
 from runner.runs.run_directory import RunDirectory
 
 _STATE_FILE = "state.safetensors"
-_BOTH_COPIES = (0, 1)  # Of the journal, so that damage to one loses no state.
+_BOTH_COPIES = (0, 1)  # The journal has two copies, so that damage to one loses no state.
 
 
 def keep(run: RunDirectory, iteration: int, state: Tree) -> None:

@@ -17,7 +17,7 @@ class Best(NamedTuple):
 
 
 class History:
-    """Returns are compared only within a task.
+    """The rows of a run's metrics, and each task's best. Returns are compared only within a task.
 
     `tasks` maps each task that the run trains on, as its settings spell it, to its name in the
     rows. Without it, the run has one task.
@@ -55,7 +55,7 @@ class History:
         )
 
     def keep_best_weights(self, run: RunDirectory) -> None:
-        """Call once the latest iteration's weights are written.
+        """Keeps the latest weights if they are the best so far. Call it once they are written.
 
         Each task has a file for its best weights, and `weights.best` is that of the latest task.
         """

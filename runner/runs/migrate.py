@@ -28,8 +28,8 @@ from replay.errors import UserError
 from runner.config import registry
 from runner.config.gin_statements import Binding, Import, Reference, Statement, replace_names
 
-FORMAT = storage.NEWEST_FORMAT  # Of run.json and of state files.
-REVISION = 3  # Of the defaults and presets, in run.json. A release that adds to CHANGES raises it.
+FORMAT = storage.NEWEST_FORMAT  # The format of run.json and of state files.
+REVISION = 3  # The revision of the defaults and presets. A release that adds to CHANGES raises it.
 
 
 # Settings
@@ -42,7 +42,7 @@ class Change(NamedTuple):
     earlier: str  # As config.gin writes it.
     preset: str | None = None
     matters: Callable[[Tree], bool] = lambda description: True  # Given a run's run.json.
-    revision: int = 1  # The first that has the change.
+    revision: int = 1  # The first revision that has the change.
 
 
 def _may_scale_otherwise(description: Tree) -> bool:
@@ -150,7 +150,7 @@ def _is_removed(setting: str) -> bool:
 
 
 def _is_our_module(module: str) -> bool:
-    """Ours move between releases, and importing the runner defines all their configurables."""
+    """Whether a module is Levodopa's, so that a stored import of it is not needed."""
     return module.split(".")[0] in registry.OUR_PACKAGES
 
 

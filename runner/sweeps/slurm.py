@@ -108,7 +108,8 @@ class Requeueing:
     def __call__(self) -> None:
         job = self._job
         if not job.train():
-            # Slurm signals every process of a job. To end now would tell it that we are done.
+            # Slurm signals every process of a job. Exiting now would tell Slurm that the job is
+            # done.
             time.sleep(_SECONDS_FOR_SLURM_TO_ACT)
             raise UserError("The run was stopped, and the job was neither requeued nor cancelled.")
         for run in job.runs:

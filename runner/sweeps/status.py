@@ -1,4 +1,4 @@
-"""How far each run of a sweep is, as its files tell."""
+"""Reads the progress of each run of a sweep from its files."""
 
 import collections
 from collections.abc import Mapping

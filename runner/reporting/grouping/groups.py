@@ -19,9 +19,9 @@ _LEAST_VALUES_OF_A_COPY = 3  # Two runs may have fewer returns in common by chan
 @dataclasses.dataclass(frozen=True)
 class Group:
     label: str
-    settings: dict[str, str]  # Those in which runs of its agent differ.
+    settings: dict[str, str]  # The settings in which the runs of its agent differ.
     games: dict[str, list[Run]]  # On one game, all its runs have the same protocol.
-    lost: list[Run]  # Those with nothing to show.
+    lost: list[Run]  # The runs that have no results.
 
     @property
     def runs(self) -> list[Run]:

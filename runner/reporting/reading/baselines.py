@@ -111,7 +111,7 @@ def _game_and_variant(path: Path) -> tuple[str, str]:
     """The game and the variant in a file's name: Pong and Impala for pong_Impala.json."""
     words = re.split(r"[\W_]+", path.stem)
     others = [word for word in words if word.lower() != "minatar"]
-    if len(others) < len(words):  # Its games have Atari's names.
+    if len(others) < len(words):  # MinAtar's games have Atari's names.
         namesake, variant = _game_and_variant(Path("_".join(others)))
         return f"{namesake}-MinAtar", variant
     for count in range(len(words), 0, -1):

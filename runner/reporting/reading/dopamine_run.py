@@ -20,7 +20,7 @@ def read(folder: Path, place: Path, notes: Notes) -> Run:
     if not rows:
         raise MissingFileError(f"{folder} has logged no iteration.")
     game = game_in_path(folder.resolve())
-    is_minatar = "minatar" in str(folder.resolve()).lower()  # Its games have Atari's names.
+    is_minatar = "minatar" in str(folder.resolve()).lower()  # MinAtar's games have Atari's names.
     steps = column(rows, "train_steps")
     frames = np.cumsum(steps * (4 if game and not is_minatar else 1))
     with np.errstate(all="ignore"):
