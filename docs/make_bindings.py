@@ -7,73 +7,133 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import gin
-
-from agents.changes import without_mark
+from agents import AuxiliaryModule, Changes
 from agents.settings import accepted
-from runner.config import registry, resolved_config
+from runner.config import allowed_changes, inheritance, registry, resolved_config
 from runner.run_experiment import load_gin_configs
 
 INTRODUCTION = """# Every binding
 
-`python -m docs.make_bindings` writes this page from the code. These are the defaults: a preset
-changes some, and `--dry_run` prints what a run will use. Steps and periods count agent steps over
-all environments. Where several classes share settings, bind them on the class that the run uses.
+```
+Runner.num_envs = 8
+RainbowAgent.update_horizon = 5
+Agent.gamma = 0.997
+Network.layer_norm = True
+```
+
+A binding is a section's name, a dot and a setting, unless the section lists other names to bind
+it on. `Agent.` and `Network.` stand for whichever agent or network the run builds, so one gin
+file can [add to any preset](training.md#your-own-gin-file). A class's own section gives its
+further settings, and the defaults that it changes.
+
+The values are defaults. A preset changes some, and `--dry_run` prints what a run will use. Steps
+and periods count agent steps over all environments.
+
+| May change | Once a run has started, the setting can take another value |
+|---|---|
+| on a resume | When the run is [resumed](runs.md#settings-on-a-resume) or forked |
+| on a fork | Only in [a fork](forks.md#forks) of the run |
+| never | Only in a new run |
+
+`python -m docs.make_bindings` writes this page from the code.
 """
+HEADER = "| Setting | Default | Takes | May change | Note |\n|---|---|---|---|---|"
+WHEN = {Changes.NEVER: "never", Changes.ON_FORK: "on a fork", Changes.ON_RESUME: "on a resume"}
+
+# For each class or function that declares settings: each setting, and the names that take it.
+Owners = dict[Any, dict[str, list[str]]]
 
 
 def page() -> str:
     load_gin_configs([])
-    rows: dict[Any, dict[str, str]] = collections.defaultdict(dict)
-    names: dict[Any, dict[str, None]] = collections.defaultdict(dict)
+    owners = _owners()
+    homes = sorted(owners, key=lambda home: _place(home, owners[home]))
+    return "\n".join([INTRODUCTION, *(part for h in homes for part in _section(h, owners[h]))])
+
+
+def _owners() -> Owners:
+    owners: Owners = collections.defaultdict(dict)
     for name in sorted(registry.all_names(), key=str.lower):
-        target = gin.get_configurable(name)
-        if target.__module__.split(".")[0] not in ("agents", "runner"):
-            continue
-        signature = inspect.signature(target.__init__ if inspect.isclass(target) else target)
-        for setting, default in registry.defaults(registry.matches(name)[0]).items():
-            parents = getattr(target, "__mro__", ())
-            home = next((c for c in parents if setting in inspect.get_annotations(c)), target)
-            cells = [f"`{setting}`", f"`{resolved_config.as_text(default)}`"]
-            cells += [
-                accepted(without_mark(signature.parameters[setting].annotation)),
-                _comment(home, setting),
-            ]
-            rows[home][setting] = f"| {' | '.join(cells)} |".replace("|  |", "| |")
-            names[home][name] = None
-    return INTRODUCTION + "".join(_sections(rows, names))
+        if full_name := registry.ours(name):
+            target = registry.target(full_name)
+            for setting in registry.defaults(full_name):
+                home = next(_declaring(target, setting), target)
+                owners[home].setdefault(setting, []).append(name)
+    return owners
 
 
-def _sections(rows: dict[Any, dict[str, str]], names: dict[Any, dict[str, None]]) -> Iterator[str]:
-    for home in sorted(
-        rows,
-        key=lambda home: (
-            -len(names[home]) * _is_shared(home),
-            "Runner" not in names[home],
-            home.__module__,
-        ),
-    ):
-        title, users = next(iter(names[home])), ", ".join(f"`{name}`" for name in names[home])
-        if _is_shared(home):
-            yield f"\n## {home.__name__}\n\nFor {users}.\n"
-        else:
-            yield f"\n## {title}\n"
-        if not _is_shared(home) and (text := inspect.getdoc(home)):
-            yield f"\n{text}\n"
-        yield "\n| Setting | Default | Takes | Note |\n|---|---|---|---|\n"
-        yield "\n".join(rows[home].values()) + "\n"
+def _declaring(target: Any, setting: str) -> Iterator[type]:
+    """The classes that declare a setting, from `target` up to its furthest parent."""
+    return (c for c in getattr(target, "__mro__", ()) if setting in inspect.get_annotations(c))
 
 
-def _is_shared(home: Any) -> bool:
-    return registry.name_of(home) is None
+def _base_of(home: Any) -> str | None:
+    """`Agent` or `Network`, if a binding on that name reaches the settings of `home`."""
+    parents = getattr(home, "__mro__", ())
+    return next((base for base, kind in inheritance.BASES.items() if kind in parents), None)
+
+
+def _place(home: Any, settings: dict[str, list[str]]) -> tuple[Any, ...]:
+    """Sorts the sections: the runner, the agents, the networks, and then the rest."""
+    name, base = registry.name_of(home), _base_of(home)
+    shared_by = 0 if name else max(map(len, settings.values()))
+    return name != "Runner", base is None, base, -shared_by, (name or home.__name__).lower()
+
+
+def _section(home: Any, settings: dict[str, list[str]]) -> Iterator[str]:
+    name, base = registry.name_of(home), _base_of(home)
+    users = [
+        user
+        for user in sorted(registry.all_names(), key=str.lower)
+        if registry.ours(user) and home in inspect.getmro(_class(user))
+    ]
+    if name:
+        yield f"## {name}\n"
+        if text := inspect.getdoc(home):
+            yield f"{text}\n"
+    else:
+        yield f"## {base if home in inheritance.BASES.values() else home.__name__}\n"
+    if base:
+        yield f"Bind these on {_listed([base, *users])}.\n"
+    order = [*inspect.get_annotations(home), *settings]
+    rows = (_row(home, each, settings[each], users) for each in sorted(settings, key=order.index))
+    yield "\n".join([HEADER, *rows, ""])
+
+
+def _class(name: str) -> type:
+    target = registry.target(registry.ours(name))
+    return target if isinstance(target, type) else object
+
+
+def _row(home: Any, setting: str, takers: list[str], users: list[str]) -> str:
+    parameter = registry.parameters(registry.ours(takers[0]))[setting]
+    # An unmarked setting of an auxiliary loss follows the setting that refers to that loss.
+    is_loss = issubclass(_class(takers[0]), AuxiliaryModule)
+    referrers = {"DQNAgent.auxiliary_losses": f"[@{takers[0]}()]"} if is_loss else {}
+    comments = (_comment(each, setting) for each in [home, *_declaring(home, setting)])
+    note = next(filter(None, comments), "")
+    if refusing := [u for u in users if setting not in registry.defaults(registry.ours(u))]:
+        note += f" Not a setting of {_listed(refusing)}."
+    cells = [
+        f"`{setting}`",
+        f"`{resolved_config.as_text(parameter.default)}`",
+        accepted(parameter.annotation).replace(" (no quotes or brackets)", ""),
+        WHEN[allowed_changes.of(f"{takers[0]}.{setting}", referrers)],
+        note,
+    ]
+    return re.sub(" +", " ", f"| {' | '.join(cells)} |")
+
+
+def _listed(names: list[str]) -> str:
+    *others, last = (f"`{name}`" for name in names)
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def _comment(home: Any, setting: str) -> str:
-    """On the setting's line, or on the line above."""
-    found = re.search(
-        rf"(?m)(?:^ +# (.*)\n)? +{setting}: [^#\n]*(?:# (.*))?", inspect.getsource(home)
-    )
-    return (found[1] or found[2] or "") if found else ""
+    """The comment on the lines above a setting, or else the one on its own line."""
+    pattern = rf"(?m)((?:^ +# .*\n)*)^ +{setting}: [^#\n]*(?:# (.*))?"
+    found = re.search(pattern, inspect.getsource(home))
+    return " ".join(re.findall("# (.*)", found[1])) or found[2] or "" if found else ""
 
 
 if __name__ == "__main__":

@@ -9,10 +9,13 @@ import subprocess
 import types
 from pathlib import Path
 
+import gin
 import pytest
 
 from docs import make_bindings
 from runner import cli, train
+from runner.config import bindings
+from runner.run_experiment import load_gin_configs
 from tests.helpers import ROOT
 
 # Later pages use the runs of earlier ones.
@@ -44,6 +47,46 @@ def test_links_resolve(page):
 
 def test_the_page_of_bindings_is_what_the_code_gives():
     assert (ROOT / "docs/bindings.md").read_text("utf-8") == make_bindings.page()
+
+
+def offered_bindings():
+    """When each binding on the page of bindings may change, as a reader would take it."""
+    offered = {}
+    for section in (ROOT / "docs/bindings.md").read_text("utf-8").split("\n## ")[1:]:
+        listed = re.search(r"Bind these on (.*)", section)
+        owners = re.findall(r"`(\w+)`", listed[1]) if listed else section.split()[:1]
+        for setting, when, note in re.findall(
+            r"(?m)^\| `(\w+)` .* \| (never|on a \w+) \|(.*)", section
+        ):
+            refusing = re.findall(r"`(\w+)`", note.partition("Not a setting of")[2])
+            offered |= {f"{owner}.{setting}": when for owner in owners if owner not in refusing}
+    return offered
+
+
+def test_the_page_of_bindings_offers_only_what_gin_accepts():
+    offered = offered_bindings()
+    load_gin_configs([])
+    with bindings.temporary():
+        for name in offered:
+            if not name.startswith(("Agent.", "Network.")):
+                gin.bind_parameter(name, None)
+    assert {"PPOAgent.epsilon_train", "PPONetwork.noisy"}.isdisjoint(offered)
+    expected = {
+        "NatureNetwork.width": "never",
+        "Network.dropout": "on a fork",
+        "Agent.gamma": "on a fork",
+        "SPR.weight": "on a fork",
+        "Runner.num_iterations": "on a resume",
+    }
+    assert {name: offered[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("page", [ROOT / "docs/architecture.md", ROOT / "CONTRIBUTING.md"])
+def test_the_files_that_a_page_names_exist(page):
+    folders = "agents|runner|replay|tests|benchmarks|configs"
+    paths = re.findall(rf"`((?:{folders})/[\w/.]*)`", page.read_text("utf-8"))
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

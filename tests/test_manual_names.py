@@ -11,7 +11,7 @@ import re
 
 import pytest
 
-from runner.config import registry
+from runner.config import inheritance, registry
 from runner.run_experiment import load_gin_configs
 from tests.helpers import ROOT
 
@@ -87,3 +87,11 @@ def test_every_binding_that_the_manual_names_exists():
             if ours and parameter not in {*registry.defaults(ours), *dir(registry.target(ours))}:
                 missing.append(f"{page.name}: {owner}.{parameter}")
     assert missing == []
+
+
+def test_every_binding_on_agent_or_network_that_the_manual_names_is_accepted():
+    text = "\n".join(page.read_text("utf-8") for page in PAGES)
+    bases = "|".join(inheritance.BASES)
+    names = set(re.findall(rf"(?<![\w.])(?:{bases})\.[a-z_]+\b(?!\()", text))
+    assert "Agent.gamma" in names
+    load_gin_configs([], [f"{name} = None" for name in sorted(names)])

@@ -60,8 +60,8 @@ class PPOAgent(EpsilonGreedyAgent, RolloutAgent):
     clip: Positive = 0.1  # The probability ratio is clipped to 1 ± clip.
     # The value is clipped to within this of its value in the rollout.
     value_clip: Positive | None = 0.1
-    value_weight: NonNegative = 0.5
-    entropy_weight: NonNegative = 0.01
+    value_weight: NonNegative = 0.5  # The weight of the value loss.
+    entropy_weight: NonNegative = 0.01  # The weight of the entropy bonus.
 
     @property
     def output_shape(self) -> tuple[int, ...]:

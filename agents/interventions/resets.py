@@ -29,7 +29,7 @@ class Resets:
 
     period: PositiveCount = 5_000_000
     num_layers: Count = 2  # The number of layers to reset, counted back from the head.
-    perturb: Fraction = 0.2
+    perturb: Fraction = 0.2  # The share of the way to fresh weights that the other layers move.
     # In place of num_layers: how far each layer moves, as in {'conv_*': 0.5, '*': 1.0}. The first
     # pattern that fits counts, and `perturb` is for the others.
     by_layer: Mapping[str, float] | None = None
