@@ -15,7 +15,7 @@ import pytest
 from docs import make_bindings
 from runner import cli, train
 from runner.config import bindings
-from runner.run_experiment import load_gin_configs
+from runner.run_experiment import create_runner, load_gin_configs
 from tests.helpers import ROOT
 
 # Later pages use the runs of earlier ones.
@@ -121,6 +121,41 @@ def shortening(words):
     }.get(words[2], [])
 
 
+def run_block(block, names):
+    with gin.config.interactive_mode():  # Two tests define the manual's agent.
+        exec(block, names)
+
+
+def first_program(page, containing=""):
+    return next(b for kind, b in blocks(ROOT / page) if kind == "python" and containing in b)
+
+
+def test_the_manuals_prioritized_memory_runs():
+    run_block(first_program("docs/replay.md", "Memory("), names := {})
+    assert names["memory"].sum_tree.get_total_priority_sum() == pytest.approx(0.51**0.6)
+
+
+@pytest.mark.slow
+def test_the_manuals_agent_learns_with_its_parents_bindings():
+    run_block(first_program("docs/extending.md"), {})
+    own = ["create_agent.agent_name = @EnsembleAgent", "Network.hidden_units = 8"]
+    short = ["Runner.num_iterations = 1", "Runner.training_steps = 600", "Agent.gamma = 0.9"]
+    load_gin_configs("dqn_cartpole.gin", [*own, *short, "Runner.evaluation_steps = 1"])
+    runner = create_runner("run")
+    runner.run_experiment()
+    agent = runner.agent
+    assert (agent.min_replay_history, agent.gamma) == (500, 0.9) and agent.updates >= 25
+    assert agent.weights()["head"]["kernel"].shape == (8, 2 * 10)
+
+
+@pytest.mark.slow
+def test_the_manuals_training_without_the_runner_leaves_its_files():
+    run_block(first_program("docs/batch-training.md"), names := {})
+    assert len(names["returns"]) == 10
+    found = {path.name for path in Path("runs/batch").iterdir()}
+    assert found >= {"scores.txt", "best", "400_finish", "metrics.jsonl"}
+
+
 @pytest.mark.slow
 def test_commands_and_code_run(monkeypatch):
     """With --debug's budgets. `make`, `pip` and the benchmarks have tests or runs of their own."""
@@ -139,7 +174,7 @@ def test_commands_and_code_run(monkeypatch):
         names = {}
         for kind, block in blocks(page):
             if kind == "python":
-                exec(block, names)
+                run_block(block, names)
             for words in commands(block) if kind == "sh" else ():
                 if command := product_command(words):
                     more = shortening(words) + ["--dry_run"] * ("--slurm" in words)
