@@ -24,6 +24,7 @@ from runner.config.agent_names import AGENTS
 from runner.config.plan import Plan, Schedule
 from runner.envs import minatar_lib
 from runner.envs.game_names import find_game
+from runner.envs.host.observations import image_range
 from runner.loading import configuration, trust, user_code
 from runner.loading.saved_agent import load_agent
 from runner.output import console
@@ -139,11 +140,12 @@ class Runner:
         """Names the stored values that were `kept`, and the bindings that nothing reads."""
         values = self.config.values
         stored = self._directory.description()["settings"] if kept else {}
+        stated_range = repr(image_range(self._envs.observation_space))  # Every run stores it.
         if news := [
             f"{name} = {stored[name]}"
             for name in kept
             if values.get(name) == stored[name]
-            and name != "create_agent.pixel_range"  # It is stored as the environment states it.
+            and (name, stored[name]) != ("create_agent.pixel_range", stated_range)
             and configuration.differs_from_default(name)
         ]:
             console.say(f"{self._directory.root} keeps its stored {', '.join(news)}.")

@@ -1,7 +1,5 @@
 """Checks what a user's network or loss returns, so that a mistake is named and not broadcast."""
 
-import inspect
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
@@ -22,14 +20,6 @@ def hidden_layers(
     Outputs are checked against `output_shape`, if the agent states one.
     """
     owner, layers = type(network).__name__, list[str]()
-
-    takes_train = "train" in inspect.signature(network.__call__).parameters
-    if takes_train and not bound.mode(network, train=False):
-        warnings.warn(
-            f"{owner}'s argument train has a default, and always gets that. Without the default, "
-            "it is True in updates and False elsewhere.",
-            stacklevel=2,
-        )
 
     def trace(states: Any, *others: Any) -> None:
         mode = bound.mode(network, train=False)

@@ -43,9 +43,8 @@ def require_layers(params: Any, patterns: Collection[str], setting: str) -> None
 
 
 def mode(network: nn.Module, *, train: bool) -> dict[str, Any]:
-    """Flax's usual argument for dropout and batch statistics, if the network must be given it."""
-    parameter = inspect.signature(network.__call__).parameters.get("train")
-    return {"train": train} if parameter and parameter.default is parameter.empty else {}
+    """Flax's usual argument for dropout and batch statistics, if the network takes it."""
+    return {"train": train} if "train" in inspect.signature(network.__call__).parameters else {}
 
 
 # One network, whose weights are layers by name, or several, whose weights are under their names.

@@ -85,4 +85,4 @@ def test_a_run_is_read_as_it_was_trained(capsys):
     load_gin_configs("dqn.gin", command)
     for agent in (load_agent("old"), create_runner("old").agent):
         np.testing.assert_allclose(seen(agent, FIRST), FIRST / 255)
-    assert capsys.readouterr().err.count(f"keeps {', '.join(earlier)}.") == 2
+    assert capsys.readouterr().err.count(f"keeps its stored {', '.join(earlier)}.") == 1

@@ -68,7 +68,7 @@ def test_noise_is_factorised_independent_and_off_without_a_key():
 @pytest.mark.parametrize("shape", [(288, 32), (576, 64), (9, 4)])
 def test_spectral_norm_is_the_largest_singular_value(shape):
     matrix = normal(*shape)
-    assert xla.jit(layers.spectral_norm)(matrix) == pytest.approx(
+    assert xla.gpu_options().jit(layers.spectral_norm)(matrix) == pytest.approx(
         np.linalg.norm(matrix, 2), rel=0.02
     )
 
@@ -94,10 +94,8 @@ def test_dueling_and_the_cosine_embedding_by_hand(multiples):
     hidden = dense("dense_0", states[:, None, :, 0] * embedding).clip(0)
     advantages = dense("head", hidden)
     expected = dense("value_head", hidden) + advantages - advantages.mean(-1, keepdims=True)
-    output = xla.jit(network.apply)({"params": params}, states, fractions)
+    output = xla.gpu_options().jit(network.apply)({"params": params}, states, fractions)
     np.testing.assert_allclose(output.outputs, expected.swapaxes(1, 2), atol=1e-4)
-    by_released_name = network.apply({"params": params}, states, levels=fractions)
-    np.testing.assert_allclose(by_released_name.outputs, output.outputs, atol=1e-4)
     np.testing.assert_allclose(output.features, hidden.mean(1), atol=1e-5)
     np.testing.assert_allclose(output.activations["dense_0"], hidden, atol=1e-5)
 
@@ -114,7 +112,9 @@ def test_bfloat16_computes_nearly_the_same_from_float32_weights():
     states = np.random.default_rng(0).integers(256, size=(2, 20, 20, 4), dtype=np.uint8)
     full, half = (agents.NatureNetwork((3,), 32, compute_dtype=t) for t in ("float32", "bfloat16"))
     variables = xla.jit_for_one_call(half.init)(KEY, states)
-    exact, rounded = (xla.jit(network.apply)(variables, states) for network in (full, half))
+    exact, rounded = (
+        xla.gpu_options().jit(network.apply)(variables, states) for network in (full, half)
+    )
     assert {leaf.dtype.name for leaf in jax.tree.leaves((variables, rounded))} == {"float32"}
     assert 1e-5 < np.abs(exact.outputs - rounded.outputs).max() < 0.02
 
@@ -162,7 +162,7 @@ def test_annealing_clipping_and_weight_decay():
 
 def test_a_gpu_is_asked_for_deterministic_kernels_by_a_name_that_xla_knows(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert xla.jit(jnp.sum)(jnp.ones(3)) == 3
+    assert xla.gpu_options().jit(jnp.sum)(jnp.ones(3)) == 3
     with pytest.raises(jax.errors.JaxRuntimeError, match="xla_gpu_deterministic_ops"):
         xla.Compiler(deterministic="neither", tf32=True).jit(jnp.sum)(jnp.ones(3))
 

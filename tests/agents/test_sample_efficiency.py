@@ -318,7 +318,7 @@ def test_all_the_pieces_together_resume_exactly_and_reset_the_annealing():
     assert 0 < rows[-1]["spr_loss"] < 20
 
     saved = checkpoints.read_newest(run_directory.RunDirectory("stopped"))["agent"]
-    assert saved["trainer"]["annealed_from"] == (240 - 40) // 4
+    assert saved["annealed_from"] == (240 - 40) // 4
     jax.tree.map(
         np.testing.assert_array_equal,
         load_agent("stopped").executor.acting_params,
@@ -350,7 +350,7 @@ def test_spr_joins_iqn_with_one_line():
     assert 0 < metrics("run")[-1]["spr_loss"] < 20
 
 
-def test_a_subclass_that_does_not_inherit_a_presets_bindings_says_so():
+def test_a_dataclass_subclass_inherits_a_presets_bindings():
     load_gin_configs("dqn_cartpole.gin", ["MLPNetwork.hidden_units = 2"])
 
     @dataclasses.dataclass(eq=False, kw_only=True)
@@ -358,13 +358,10 @@ def test_a_subclass_that_does_not_inherit_a_presets_bindings_says_so():
         bonus: float = 0.0
         network: object = MLPNetwork
 
-    with pytest.warns(
-        UserWarning, match="does not inherit what is bound to DQNAgent: .*min_replay"
-    ):
-        create_agent(SavedSpaces(2, (4,), np.float32), Mine)
+    assert create_agent(SavedSpaces(2, (4,), np.float32), Mine).min_replay_history == 500
 
 
-def test_a_users_network_is_told_when_it_trains_unless_it_has_a_default():
+def test_a_users_network_is_told_when_it_trains_even_if_it_has_a_default():
     seen = []
 
     class Told(nn.Module):
@@ -375,15 +372,15 @@ def test_a_users_network_is_told_when_it_trains_unless_it_has_a_default():
             seen.append(train)
             return agents.NetworkOutput(nn.Dense(2)(states[..., 0]), states[..., 0], {})
 
-    class Untold(Told):
+    class WithDefault(Told):
         def __call__(self, states, train="default"):
             return super().__call__(states, train)
 
     agent = DQNAgent(**VECTORS, network=Told)
+    assert agent.executor.programs.example_step and not any(seen)  # Initialising and acting.
     seen.clear()
     assert "loss" in agent.executor.programs.metric_names
     assert seen == [True, False]  # The online network, then the target.
     seen.clear()
-    with pytest.warns(UserWarning, match="has a default, and always gets that"):
-        DQNAgent(**VECTORS, network=Untold).check_loss()
-    assert set(seen) == {"default"}
+    assert "loss" in DQNAgent(**VECTORS, network=WithDefault).executor.programs.metric_names
+    assert seen[-2:] == [True, False] and "default" not in seen

@@ -9,9 +9,9 @@ import gymnasium
 import numpy as np
 import pytest
 
+from agents.stores.host_replay import HostReplay
 from replay.fixed_replay_buffer import FixedReplayBuffer
 from runner import collect, export, train
-from runner.collection import _Recorder
 from runner.run_experiment import load_agent
 from tests.helpers import cartpole_flags, metrics, train_cartpole
 from tests.runner.analysis.helpers import analyse
@@ -32,13 +32,13 @@ def flags(tmp_path_factory):
 def test_it_holds_real_steps_of_that_policy_and_resumes_exactly(flags):
     assert collect.main([*flags, "--steps=800", "--out=whole"]) == 0
     assert collect.main([*flags, "--steps=100", "--out=parts"]) == 0
-    observe = _Recorder.batch_observe
+    observe = HostReplay.add
 
     def signalling(*arguments):
         observe(*arguments)
         signal.raise_signal(signal.SIGTERM)
 
-    with mock.patch.object(_Recorder, "batch_observe", signalling), pytest.raises(SystemExit):
+    with mock.patch.object(HostReplay, "add", signalling), pytest.raises(SystemExit):
         collect.main([*flags, "--steps=800", "--out=parts"])
     assert collect.main([*flags, "--steps=800", "--out=parts"]) == 0
     whole = episodes("whole")

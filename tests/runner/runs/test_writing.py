@@ -160,7 +160,7 @@ def test_a_run_whose_files_are_deleted_around_its_lock_stops(monkeypatch, capsys
 @pytest.mark.parametrize(
     ("command", "flag", "midway"),
     [
-        (evaluate, "--record=run/steps.npz", "runner.training.recording.Recorder.batch_observe"),
+        (evaluate, "--record=run/steps.npz", "runner.training.recording.Recorder.__call__"),
         (coherence, "--batch_size=8", "runner.analysis.plot.save"),
     ],
 )

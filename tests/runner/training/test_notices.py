@@ -77,12 +77,14 @@ def test_a_run_goes_on_from_an_agent_that_was_loaded_into_it():
         runner.run_experiment()
 
 
-def test_clipping_a_dataset_is_named(capsys):
-    keeping = ["DQNAgent.clip_rewards = False", "Runner.keep_replay = True"]
-    train_cartpole("data", *DOUBLED, *keeping)
-    offline = [*DOUBLED, "DQNAgent.clip_rewards = True", "Runner.replay_dir = 'data'"]
-    train_cartpole("run", *offline)
-    assert capsys.readouterr().err.count("replay are clipped to ±1") == 1
+def test_an_offline_run_clips_its_datasets_rewards_only_if_it_is_told_to():
+    train_cartpole("data", *DOUBLED, "Runner.keep_replay = True")
+    for clips, expected in ((None, 2), (True, 1)):
+        offline = [f"DQNAgent.clip_rewards = {clips}", "Runner.replay_dir = 'data'"]
+        load_gin_configs("dqn_cartpole.gin", [*TINY_CARTPOLE, *DOUBLED, *offline])
+        runner = create_runner("run")
+        runner._data.draw(np.random.SeedSequence(0))
+        assert set(runner.agent.sample(8, np.random.default_rng(0)).returns) == {expected}
 
 
 def test_diagnostics_on_too_few_states_give_no_coherence():
