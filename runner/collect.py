@@ -15,13 +15,14 @@ from pathlib import Path
 import jax
 from absl import flags
 
+from agents import EpsilonGreedyAgent
 from agents.agent import BaseAgent
 from agents.settings import Fraction, check
 from replay.errors import MissingFileError, SettingError
 from runner import cli
 from runner.analysis import saved_run
 from runner.collection import Collection
-from runner.config import agent_factory, flag_bindings
+from runner.config import agent_spaces, flag_bindings
 from runner.envs import atari_lib, game_names, gym_lib, tasks
 from runner.envs.factory import EnvFactory
 from runner.loading import configuration, saved_agent
@@ -55,8 +56,10 @@ def _collect(options: flags.FlagValues) -> None:
     is_ours = RunDirectory.around(path).run_json.exists()
     open_player = _levodopa_player if is_ours else _dopamine_player
     with open_player(path, options) as (agent, envs, iteration):
-        agent_factory.require_same_spaces(agent, envs)
+        agent_spaces.require_same(agent, envs)
         if options.epsilon is not None:
+            if not isinstance(agent, EpsilonGreedyAgent):
+                raise SettingError(f"{type(agent).__name__} has no epsilon. Leave --epsilon out.")
             agent.epsilon_eval = check("--epsilon", _number(options.epsilon), Fraction)
         weights = jax.tree.leaves(agent.playing_weights())
         origin = {

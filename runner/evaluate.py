@@ -16,7 +16,7 @@ from replay.disk import folders
 from replay.disk.storage import Tree
 from replay.errors import SettingError
 from runner import cli, run_experiment  # noqa: F401, as it defines `Runner` for gin.
-from runner.config import agent_factory, flag_bindings
+from runner.config import agent_spaces, flag_bindings
 from runner.envs.factory import EnvFactory
 from runner.envs.host.resumable import ActionLog, ResumableEnv
 from runner.evaluation import evaluation_rule, summarise
@@ -68,13 +68,15 @@ def _evaluate(options: flags.FlagValues) -> None:
         agent.load_weights(weights["params"], weights.get("acting"))
         envs = envs.frozen_for(weights)
         cap = envs.episode_cap(flag_bindings.runner_setting("max_steps_per_episode"))
-        agent_factory.require_same_spaces(agent, envs)
+        agent_spaces.require_same(agent, envs)
         if options.video:
             video.require_recordable(cli.path(options.video), envs)
 
         record = cli.path(options.record) if options.record else None
         if record and record.suffix != ".npz":
             raise SettingError(f"--record is {record}, and must name an .npz file.")
+        if record:
+            agent_spaces.require_plain(agent, "--record")
         recorder = recording.Recorder(agent)
         first = _play(agent, envs, cap, rule, options, recorder if record else None)
         episodes = rule.episodes()

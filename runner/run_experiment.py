@@ -2,13 +2,10 @@
 
 import ast
 import contextlib
-import functools
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from agents import OffPolicyAgent
 from agents.agent import BaseAgent
@@ -18,8 +15,8 @@ from agents.settings import configurable
 from replay.disk.storage import PathLike, Tree
 from replay.errors import SettingError
 from runner.analysis import diagnostics
-from runner.config import bindings, flag_bindings, resolved_config
-from runner.config.agent_factory import create_agent, require_same_spaces
+from runner.config import agent_spaces, bindings, flag_bindings, resolved_config
+from runner.config.agent_factory import create_agent
 from runner.config.agent_names import AGENTS
 from runner.config.plan import Plan, Schedule
 from runner.envs import minatar_lib
@@ -138,7 +135,7 @@ class Runner:
 
     def _report_settings(self, kept: list[str]) -> None:
         """Names the stored values that were `kept`, and the bindings that nothing reads."""
-        values = self.config.values
+        values, usual_clipping = self.config.values, repr(self._envs.clips_rewards)
         stored = self._directory.description()["settings"] if kept else {}
         stated_range = repr(image_range(self._envs.observation_space))  # Every run stores it.
         if news := [
@@ -146,6 +143,7 @@ class Runner:
             for name in kept
             if values.get(name) == stored[name]
             and (name, stored[name]) != ("create_agent.pixel_range", stated_range)
+            and not (name.endswith(".clip_rewards") and stored[name] == usual_clipping)
             and configuration.differs_from_default(name)
         ]:
             console.say(f"{self._directory.root} keeps its stored {', '.join(news)}.")
@@ -249,10 +247,11 @@ class Runner:
 
     def _require_fit_to_environments(self) -> None:
         for envs in self._curriculum.environments:
-            require_same_spaces(self.agent, envs)
+            agent_spaces.require_same(self.agent, envs)
         if not has_save(self._directory):
             for stage in self._curriculum.stages:
-                support.require_fit(self.agent, stage.training)
+                cap = stage.training.episode_cap(self.plan.max_steps_per_episode)
+                support.require_fit(self.agent, stage.training, cap)
         if (evaluated := self._curriculum.at(0).evaluation).task != self._envs.task:
             console.warn(
                 f"The run trains on {self._envs.task} and is evaluated on {evaluated.task}, "
@@ -285,7 +284,20 @@ class Runner:
                 )
             elif name.endswith("create_minatar_environment.game_name"):
                 config.values[name] = repr(minatar_lib.find_game(text))
+            elif self._follows_environment(name, text):
+                config.values[name] = resolved_config.as_text(
+                    getattr(self.agent, name.split(".")[-1])
+                )
         return config
+
+    def _follows_environment(self, setting: str, text: str) -> bool:
+        """Whether the environment decides an agent's setting. The run stores the outcome."""
+        parameter = setting.split(".")[-1]
+        if parameter in ("vmin", "vmax"):
+            return text.endswith(f"classic_control_{parameter}()") and hasattr(
+                self.agent, parameter
+            )
+        return (parameter, text) == ("clip_rewards", "None")
 
     def _place_replay(self, room: float) -> None:
         stored = self.fork and self.fork.description
@@ -314,13 +326,6 @@ class Runner:
         self.agent.was_loaded, self._has_run = False, True
 
     def _create_trainer(self) -> Trainer:
-        measure = functools.partial(
-            diagnostics.measure,
-            self.agent,
-            self.plan.diagnostics,
-            self.plan.diagnostic_states,
-            latest_steps=self.plan.training_steps if self.plan.tasks else None,
-        )
         return Trainer(
             self.plan,
             self._directory,
@@ -328,7 +333,19 @@ class Runner:
             self._curriculum,
             data=self._data,
             interventions=self._interventions,
-            measure=measure,
+            measure=self._measure,
+        )
+
+    def _measure(self, row: Tree) -> dict[str, float]:
+        """Checks the returns of an iteration against the support, and gives its diagnostics."""
+        plan, envs = self.plan, self._curriculum.at(row["iteration"]).training
+        support.require_recent_fit(self.agent, envs, plan.training_steps)
+        return diagnostics.measure(
+            self.agent,
+            plan.diagnostics,
+            plan.diagnostic_states,
+            row,
+            latest_steps=plan.training_steps if plan.tasks else None,
         )
 
     def _create_agent(self) -> BaseAgent:
@@ -353,6 +370,7 @@ class Runner:
         if self.plan.replay_dir is None:
             offline.require_online()
             return None
+        agent_spaces.require_plain(self.agent, "Offline training")
         if not self.plan.evaluation_budget:
             console.warn(
                 "With no evaluation, an offline run has no score. Bind create_runner.schedule = "
@@ -372,11 +390,7 @@ class Runner:
             "fork": self._forked,
             "definitions": user_code.definitions(self.config.callables),
             "protocol": self._curriculum.describe(),
-            "spaces": {
-                "num_actions": self.agent.num_actions,
-                "observation_shape": self.agent.observation_shape,
-                "observation_dtype": np.dtype(self.agent.observation_dtype).name,
-            },
+            "spaces": agent_spaces.describe(self.agent.spaces),
             **resources.describe_machine(),
         }
 

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 import numpy as np
 
-from agents import Diagnostic, NetworkOutput, Transitions, seeds
+from agents import Diagnostic, NetworkOutput, Transitions, seeds, spaces
 from agents.agent import BaseAgent
 from agents.core import contract
 from agents.networks.bound import network_weights
 from agents.settings import configurable
+from agents.stores.host_replay import tree_of
+from agents.stores.window import as_states
 from replay.disk.storage import Tree
 from replay.errors import SettingError
 from runner.analysis import measures
@@ -94,7 +96,7 @@ def _measure_features(
     """`feature_diagnostics` on distinct states, which go through the network a chunk at a time."""
     network, replay = _network(agent), agent.executor.dataset or agent.replay
     if count is None:
-        example = np.zeros((1, *agent.state_shape), agent.observation_dtype)
+        example = spaces.zeros(agent.state_spec, 1)
         count = measures.default_num_states(network(example).features.shape[1])
     indices = _draw_distinct(agent, count, rng, latest_steps)
     found: dict[str, float] = {STATES_COLUMN: count, _USED_COLUMN: len(indices)}
@@ -102,6 +104,8 @@ def _measure_features(
         return found
     chunks = np.split(indices, range(_CHUNK_STATES, len(indices), _CHUNK_STATES))
     states = (replay.sample_transition_batch(len(chunk), chunk).state for chunk in chunks)
+    if not isinstance(agent.state_spec, spaces.Array):  # The replay gives records [B, S].
+        states = (as_states(tree_of(records, agent.state_spec)) for records in states)
     is_bfloat16 = getattr(agent.module, "compute_dtype", None) == "bfloat16"
     return found | _feature_scalars(network, states, is_bfloat16=is_bfloat16)
 

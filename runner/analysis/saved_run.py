@@ -18,7 +18,7 @@ from replay.errors import (
 )
 from runner.compat import checkpoints as dopamine_checkpoints
 from runner.compat import logs as dopamine_logs
-from runner.config import bindings, resolved_config
+from runner.config import agent_spaces, bindings, resolved_config
 from runner.envs import atari_lib, game_names, gym_lib, tasks
 from runner.envs.factory import EnvFactory
 from runner.loading import configuration, saved_agent
@@ -223,6 +223,7 @@ def _open_levodopa_run(run: RunDirectory, flags: RunFlags) -> SavedRun:
         run, flags.gin_files, [*in_float32, *flags.gin_bindings], trust_code=flags.trust_code
     ):
         agent = saved_agent.build_agent(run)
+        agent_spaces.require_plain(agent, "The analysis")
         dataset = bindings.value("Runner", "replay_dir")
         unused = []
         if flags.gin_files or flags.gin_bindings:

@@ -13,10 +13,10 @@ from agents.agent import ATARI_FRAMES, BaseAgent
 from agents.changes import Changes
 from agents.networks import images
 from agents.settings import configurable
-from agents.spaces import Array
+from agents.spaces import Array, Discrete, Spaces
 from replay.errors import SettingError
-from runner.config import bindings, inheritance, registry
-from runner.config.agent_names import agent_class
+from runner.config import agent_spaces, bindings, inheritance, registry
+from runner.config.agent_names import AGENTS, agent_class
 from runner.envs.atari_lib import AtariEnv
 from runner.envs.factory import EnvFactory
 
@@ -40,11 +40,17 @@ def create_agent(
         pixel_range = _stated_range(environment.observation_space)
     elif np.shape(pixel_range) != (2,) or not pixel_range[0] < pixel_range[1]:
         raise SettingError(f"create_agent.pixel_range is {pixel_range!r}, and must be (low, high).")
-    space = environment.observation_space
-    given: dict[str, Any] = {
-        "num_actions": int(environment.action_space.n),
-        "observation_shape": space.shape,
-        "observation_dtype": space.dtype,
+    agent, stated = agent_class(agent_name), agent_spaces.of_environment(environment)
+    _require_kinds(agent, stated, environment)
+    observation, action = stated
+    given: dict[str, Any] = {"spaces": stated}
+    if isinstance(observation, Array) and isinstance(action, Discrete):
+        given = {
+            "num_actions": action.n,
+            "observation_shape": observation.shape,
+            "observation_dtype": observation.dtype,
+        }
+    given |= {
         "num_envs": num_envs or getattr(environment, "num_envs", 1),
         "seed": seed,
         "pixel_range": pixel_range,
@@ -52,14 +58,33 @@ def create_agent(
     }
     # An agent takes Atari's frames for Atari, so it is told only where that would mislead it.
     is_atari = _is_atari(environment)
-    if is_atari not in (None, Array(space.shape, space.dtype) == ATARI_FRAMES):
+    if is_atari not in (None, observation == ATARI_FRAMES):
         given["is_atari"] = is_atari
     # A user's own constructor may not take the last three.
     given = {name: value for name, value in given.items() if value is not None}
-    agent = agent_class(agent_name)
     inheritance.hand_down()  # Python may have defined a class, or made a binding, since loading.
     _warn_of_overridden(agent, given)
     return agent(**inheritance.for_unregistered(agent) | given)
+
+
+def takes_trees() -> bool:
+    """Whether the agent that gin names takes a dictionary or a tuple as its observation."""
+    name = bindings.value(create_agent, "agent_name")
+    return getattr(AGENTS.get(name) if isinstance(name, str) else name, "takes_trees", False)
+
+
+def _require_kinds(agent: type[BaseAgent], stated: Spaces, environment: Any) -> None:
+    name = getattr(environment, "name", "the environment")
+    if not isinstance(stated.action, agent.action_space):
+        kind = "discrete" if agent.action_space is Discrete else "continuous"
+        raise SettingError(
+            f"{agent.__name__} needs {kind} actions, and {name} has {environment.action_space}."
+        )
+    if not (agent.takes_trees or isinstance(stated.observation, Array)):
+        raise SettingError(
+            f"{agent.__name__} takes one array as its observation, and {name} has "
+            f"{environment.observation_space}. Wrap it in gymnasium.wrappers.FlattenObservation."
+        )
 
 
 def _is_atari(environment: Any) -> bool | None:
@@ -89,17 +114,3 @@ def _stated_range(space: Any) -> tuple[float, float] | None:
     low, high = float(space.low.min()), float(space.high.max())
     is_news = 0 < high - low < _WIDEST_PIXEL_RANGE and (low, high) != images.range_of(space.dtype)
     return (low, high) if is_news else None
-
-
-def require_same_spaces(agent: BaseAgent, envs: EnvFactory) -> None:
-    shape = envs.observation_space.shape
-    if (envs.num_actions, shape) != (agent.num_actions, agent.observation_shape):
-        raise SettingError(
-            f"{envs.name} has {envs.num_actions} actions and observations of shape {shape}, and "
-            f"the agent has {agent.num_actions} and {agent.observation_shape}."
-        )
-    theirs, ours = np.dtype(envs.observation_space.dtype), np.dtype(agent.observation_dtype)
-    if not np.can_cast(theirs, ours, "same_kind" if ours.kind == "f" else "safe"):
-        raise SettingError(
-            f"{envs.name} has {theirs} observations, which the agent's {ours} cannot hold."
-        )

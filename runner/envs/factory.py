@@ -16,6 +16,7 @@ from runner.envs.atari_lib import MAX_EPISODE_STEPS, AtariEnv
 from runner.envs.emulators import AtariProtocol, Emulators
 from runner.envs.game_names import same_game
 from runner.envs.host import wrappers
+from runner.envs.host.actions import ActionSpace
 from runner.envs.host.gymnasium_envs import GymnasiumEnvs, refuse_hidden_state
 from runner.envs.host.resumable import ResumableEnv
 from runner.envs.jax_envs import JaxEnv, JaxEnvs
@@ -34,15 +35,21 @@ class EnvFactory:
 
     Creating the factory checks the environment. One whose returns are not the run's score
     (`is_scored` is false) may have rewards that depend on earlier episodes, such as a bonus.
+    With `as_trees`, an observation that is a dictionary or a tuple is not flattened.
     """
 
-    observation_space: spaces.Box
-    action_space: spaces.Discrete[Any]
+    observation_space: spaces.Space[Any]
+    action_space: ActionSpace
 
     def __init__(
-        self, create: Callable[[], Any], task: Task | None = None, *, is_scored: bool = True
+        self,
+        create: Callable[[], Any],
+        task: Task | None = None,
+        *,
+        is_scored: bool = True,
+        as_trees: bool = False,
     ) -> None:
-        self._create, self._task = create, task
+        self._create, self._task, self._as_trees = create, task, as_trees
         self.frames_per_step, self.steps_per_second = 1, 30.0
         self.clips_rewards = False  # Whether its protocol has the agent learn from rewards in ±1.
         self.reward_range: tuple[float, float] | None = None  # Of one step, where it is known.
@@ -59,7 +66,7 @@ class EnvFactory:
             self._inspect_gymnasium(env)
             if not self._bare_atari:
                 refuse_hidden_state(self._made, in_rewards=is_scored)
-        self.num_actions = int(self.action_space.n)
+        self.num_actions = int(getattr(self.action_space, "n", 0))  # 0 for a Box.
         self.is_atari, self.is_jax = self._atari is not None, self._jax is not None
         variant = (self._atari.mode, self._atari.difficulty) if self._atari else (None, None)
         self.task = Task(self.name, *variant).label  # As `Runner.tasks` spells it.
@@ -68,6 +75,11 @@ class EnvFactory:
 
     def _inspect_jax(self, env: JaxEnv) -> None:
         self._jax, self.name = env, env.name
+        if self._as_trees and isinstance(getattr(env, "_stated", None), spaces.Dict | spaces.Tuple):
+            raise SettingError(
+                f"The agent takes the parts of an observation, and {self.name}'s can only be "
+                "flattened, as it is written in JAX. Give it Gymnasium's interface."
+            )
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.time_limit, self.reward_range = env.time_limit, env.reward_range
 
@@ -75,7 +87,7 @@ class EnvFactory:
         is_bare_atari = type(env) is AtariEnv
         # A second one shows whether `create` returns the same object each time.
         with contextlib.closing(
-            GymnasiumEnvs([env] if is_bare_atari else [env, self._made()])
+            GymnasiumEnvs([env] if is_bare_atari else [env, self._made()], as_trees=self._as_trees)
         ) as envs:
             self.observation_space, self.action_space = envs.observation_space, envs.action_space
             self.learned_statistics = envs.normalizers[0].learned
@@ -138,14 +150,14 @@ class EnvFactory:
         reseed_after = _ATARI_RESEED_STEPS if self._atari else _OTHER_RESEED_STEPS
         if self._bare_atari:
             return ResumableEnv(Emulators(self._bare_atari, num_envs), reseed_after)
-        envs = GymnasiumEnvs([self._made() for _ in range(num_envs)])
+        envs = GymnasiumEnvs([self._made() for _ in range(num_envs)], as_trees=self._as_trees)
         for normalizers in envs.normalizers:
             if frozen or self._frozen_statistics is not None:
                 normalizers.freeze()
             normalizers.load(self._frozen_statistics or {})
         return ResumableEnv(envs, reseed_after, envs.normalizers)
 
-    def screens(self, seed: int, actions: Iterable[int]) -> Iterator[np.ndarray]:
+    def screens(self, seed: int, actions: Iterable[Any]) -> Iterator[np.ndarray]:
         """Plays an episode again, and yields what a person would see: uint8 [height, width, 3]."""
         if self._bare_atari:
             with contextlib.closing(Emulators(self._bare_atari, 1, colour=True)) as emulators:

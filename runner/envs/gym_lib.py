@@ -57,6 +57,24 @@ def create_gym_environment(
         raise SettingError(f"Gymnasium cannot make {env_id!r}: {error}") from None
 
 
+def return_range(name: str, horizon: float) -> tuple[float, float] | None:
+    """The discounted returns that a support must hold on one of Gymnasium's tasks, if known.
+
+    `horizon` is the sum of the discounts over the longest episode. In CliffWalking and Taxi, the
+    least is that of one penalty and then endless wandering.
+    """
+    return {
+        "Acrobot": (-horizon, 0.0),
+        "Blackjack": (-1.0, 1.5),
+        "CartPole": (0.0, horizon),
+        "CliffWalking": (-100 - horizon, 0.0),
+        "FrozenLake": (0.0, 1.0),
+        "FrozenLake8x8": (0.0, 1.0),
+        "MountainCar": (-horizon, 0.0),
+        "Taxi": (-10 - horizon, 20.0),
+    }.get(name)
+
+
 def known_reward_range(env: gymnasium.Env[Any, Any]) -> tuple[float, float] | None:
     """The range of one step's reward, for one of Gymnasium's own tasks with its usual rewards."""
     spec = env.unwrapped.spec

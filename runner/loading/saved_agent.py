@@ -2,9 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
-
-from gymnasium import spaces
 
 from agents.agent import BaseAgent
 from agents.changes import Changes
@@ -20,7 +17,8 @@ from runner.config import (
     registry,
     resolved_config,
 )
-from runner.config.agent_factory import create_agent
+from runner.config.agent_factory import create_agent, takes_trees
+from runner.config.agent_spaces import SavedSpaces
 from runner.config.gin_statements import Binding
 from runner.envs import tasks
 from runner.envs.factory import EnvFactory
@@ -41,16 +39,6 @@ _NOT_FOR_ACTING = (
     ".interventions",
     ".diagnostics",
 )
-
-
-class SavedSpaces:
-    """A run's spaces, which let its agent be built without an environment."""
-
-    def __init__(
-        self, num_actions: int, observation_shape: Iterable[int], observation_dtype: Any
-    ) -> None:
-        self.action_space = spaces.Discrete(num_actions)
-        self.observation_space = spaces.Space[Any](tuple(observation_shape), observation_dtype)
 
 
 @contextlib.contextmanager
@@ -141,7 +129,9 @@ def environments(run: RunDirectory, iteration: int, game: str = "") -> EnvFactor
     elif game:
         flag_bindings.bind_game(game)
     envs = EnvFactory(
-        setting("create_eval_environment_fn") or setting("create_environment_fn"), task
+        setting("create_eval_environment_fn") or setting("create_environment_fn"),
+        task,
+        as_trees=takes_trees(),
     )
     if game and not task and not envs.is_of(game):
         raise SettingError(f"--game has no effect: this run's own function makes {envs.name}.")
@@ -156,7 +146,8 @@ def environments(run: RunDirectory, iteration: int, game: str = "") -> EnvFactor
 def _require_same_scale(envs: EnvFactory, run: RunDirectory) -> None:
     """Refuses another game's images if they go outside the range that the agent scales by."""
     theirs = image_range(envs.observation_space)
-    dtype = run.description()["spaces"]["observation_dtype"]
+    if not (dtype := run.description()["spaces"].get("observation_dtype")):
+        return  # An agent that takes a dictionary scales its parts itself.
     ours = bindings.value("create_agent", "pixel_range") or images.range_of(dtype)
     if theirs and ours and not ours[0] <= theirs[0] <= theirs[1] <= ours[1]:
         raise SettingError(f"{envs.name} has images in {theirs}, and the agent expects {ours}.")

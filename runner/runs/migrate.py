@@ -100,6 +100,8 @@ CHANGES = [
     Change("Runner.num_eval_envs", "None", "quick.gin", revision=3),
     Change("ReDo.keep_adam_count", "True", matters=_has_no_weight_counts, revision=3),
     Change("ReplayAgent.short_returns", "False", matters=_left_out_steps, revision=3),
+    Change("RainbowAgent.vmin", "0.0", "rainbow_cartpole.gin", revision=3),
+    Change("RainbowAgent.vmax", "100.0", "rainbow_cartpole.gin", revision=3),
 ]
 # Settings that stored runs name and that no longer exist, such as "Owner.parameter".
 REMOVED = {"Resets.keep_count"}

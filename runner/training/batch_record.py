@@ -12,7 +12,7 @@ from agents.networks.base import SET_BY_AGENT
 from replay.disk import storage
 from replay.disk.storage import Tree
 from replay.errors import SettingError, UserError
-from runner.config import bindings, registry
+from runner.config import agent_spaces, bindings, registry
 from runner.config.agent_names import AGENTS
 from runner.config.resolved_config import ResolvedConfig, as_text
 from runner.runs import metrics
@@ -61,11 +61,7 @@ class BatchRecord:
         }
         self._settings = _settings(agent)
         if self._is_ours:
-            self._description["spaces"] = {
-                "num_actions": int(agent.num_actions),
-                "observation_shape": list(map(int, agent.observation_shape)),
-                "observation_dtype": np.dtype(agent.observation_dtype).name,
-            }
+            self._description["spaces"] = agent_spaces.describe(agent.spaces)
         if self._settings["create_agent.agent_name"].startswith("<"):
             self._description["preset"] = type(agent).__name__  # For its label.
         if self._holds_a_runners_run():

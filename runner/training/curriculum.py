@@ -1,17 +1,19 @@
 """Which environments a run trains and is evaluated on, in each iteration."""
 
+import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay.disk.storage import Tree
 from replay.errors import SettingError
 from runner.config import bindings
+from runner.config.agent_factory import takes_trees
 from runner.config.plan import Plan
 from runner.envs import tasks
 from runner.envs.factory import EnvFactory
-from runner.envs.host.observations import image_range
+from runner.envs.host.observations import image_range, parts
 
 _NEED_TASKS = (
     "iterations_per_task",
@@ -44,8 +46,9 @@ class Curriculum:
         def stage(task: tasks.Task | None) -> Stage:
             create = plan.create_eval_environment_fn
             is_scored = not (create and plan.evaluation_budget)
-            training = EnvFactory(plan.create_environment_fn, task, is_scored=is_scored)
-            return Stage(training, EnvFactory(create, task) if create else training)
+            factory = functools.partial(EnvFactory, task=task, as_trees=takes_trees())
+            training = factory(plan.create_environment_fn, is_scored=is_scored)
+            return Stage(training, factory(create) if create else training)
 
         by_task = {task: stage(task) for task in dict.fromkeys(parsed)}
         self.stages = [by_task[task] for task in parsed[:count]]
@@ -62,7 +65,9 @@ class Curriculum:
         ]
         self._caps = [envs.episode_cap(plan.max_steps_per_episode) for envs in scored]
         for envs in self.environments:
-            _require_same_observations(self.first, envs)
+            own = dict(parts(envs.observation_space))
+            for path, part in parts(self.first.observation_space):
+                _require_same_observations(self.first, envs, part, own.get(path, part))
         if plan.replay_dir and plan.evaluation_budget and self.first.learned_statistics:
             raise SettingError(
                 "An offline run plays no training steps for NormalizeObservation to learn from, so "
@@ -93,9 +98,10 @@ class Curriculum:
         return protocol | {"max_steps_per_episode": caps[self.first.task]}
 
 
-def _require_same_observations(first: EnvFactory, other: EnvFactory) -> None:
-    """The agent stores and scales all observations as it does those of the first task."""
-    ours, theirs = first.observation_space, other.observation_space
+def _require_same_observations(
+    first: EnvFactory, other: EnvFactory, ours: Any, theirs: Any
+) -> None:
+    """Compares one part of two observations, which the agent stores and scales alike."""
     is_range_bound = bindings.value("create_agent", "pixel_range") is not None
     if not np.can_cast(theirs.dtype, ours.dtype, "same_kind" if ours.dtype.kind == "f" else "safe"):
         problem = f"{theirs.dtype} observations, which {first.name}'s {ours.dtype} cannot hold"

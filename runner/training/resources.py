@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.metadata
-import math
 import platform
 from pathlib import Path
 
@@ -12,20 +11,22 @@ import numpy as np
 import psutil
 
 import runner
+from agents import spaces
 from agents.agent import BaseAgent
 from agents.backend import sharing
-from replay.core import frames
+from replay.core import frames, records
 from replay.core.machine import usable_cores
 from replay.disk.storage import Tree
 from replay.errors import SettingError
 from runner.envs.factory import EnvFactory
+from runner.envs.host.actions import random_actions
 from runner.envs.vector import episode_ends
 from runner.output import console
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "ale-py")
 _PROBE_STEPS = 256
 _PROBE_MARGIN = 1.5  # A trained agent reaches busier screens than a random one.
-_ROW_BYTES = 50  # Action, reward, flags, the frame's reference and the sum tree.
+_ROW_BYTES = 46  # Reward, flags, the frame's reference and the sum tree.
 _PROCESS_BYTES = 700e6  # Python, JAX and the compiled update.
 
 
@@ -92,8 +93,13 @@ def estimate(
 ) -> Needs:
     """Refuses a replay that will not fit, now and not hours into the run."""
     capacity = agent.replay_size.replay_capacity
-    frame_bytes = sharing.once(sharing.current(), "frame", lambda: _compressed_frame_bytes(envs))
-    step_bytes = _PROBE_MARGIN * frame_bytes + _ROW_BYTES
+    frame_bytes = sharing.once(
+        sharing.current(), "frame", lambda: _compressed_frame_bytes(envs, agent.spaces)
+    )
+    programs = agent.executor.programs
+    step = programs.example_step
+    beside = jax.tree.leaves((step.action, () if programs.core.store.keeps_extras else step.extras))
+    step_bytes = _PROBE_MARGIN * frame_bytes + _ROW_BYTES + sum(part.nbytes for part in beside)
     weights, learner = (
         sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
         for tree in (agent.learner.params, agent.learner)
@@ -101,7 +107,7 @@ def estimate(
     if agent.acts_with_target:  # A weights file then holds both networks.
         weights *= 2
     fixed = _PROCESS_BYTES + 3 * learner  # A save holds two more copies for a moment.
-    state_bytes = 4 * math.prod(agent.state_shape)  # In float32.
+    state_bytes = 4 * sum(part.size for part in jax.tree.leaves(step.observation))  # In float32.
     fixed += (4 * agent.replay_size.batch_size + 2 * num_envs) * state_bytes
     on_disk = (3 + kept_states) * learner + weight_files * weights
     limit = memory_limit()
@@ -144,16 +150,17 @@ def memory_limit() -> int:
     return min(limits)
 
 
-def _compressed_frame_bytes(envs: EnvFactory) -> float:
+def _compressed_frame_bytes(envs: EnvFactory, stated: spaces.Spaces) -> float:
     """Measured on a little random play."""
     if envs.is_jax:  # To measure, its step would have to be compiled once more.
         return np.zeros(envs.observation_space.shape or (), envs.observation_space.dtype).nbytes
     observations = []
     with contextlib.closing(envs.vector(1)) as env:
         env.reset()
-        for action in np.random.default_rng(0).integers(envs.num_actions, size=_PROBE_STEPS):
+        for action in random_actions(envs.action_space, _PROBE_STEPS, np.random.default_rng(0)):
             (observation,), _, dones, infos = env.step([action])
-            observations.append(np.array(observation))
+            observations.append(jax.tree.map(np.array, observation))
             if np.any(episode_ends(dones, infos)):
                 env.reset([False])
-    return frames.pack(frames.compress(np.array(observations)))["bytes"].size / _PROBE_STEPS
+    column = records.join(spaces.by_name(stated.frames(observations)), 1)
+    return frames.pack(frames.compress(column))["bytes"].size / _PROBE_STEPS

@@ -228,7 +228,7 @@ def vector(network, weights, batch): return {"all": batch.actions}
 
 def test_a_head_of_the_same_shape_and_another_meaning_starts_afresh(capsys):
     train_cartpole("source", "Runner.num_iterations = 0", agent="rainbow")
-    for vmax, is_fresh in [(100, False), (50, True)]:
+    for vmax, is_fresh in [(100, False), (200, True)]:
         flags = cartpole_flags(vmax, f"RainbowAgent.vmax = {vmax}", agent="rainbow")
         assert train.main([*flags, "--init_from=source", "--dry_run"]) == 0
         assert ("starts afresh" in capsys.readouterr().err) == is_fresh

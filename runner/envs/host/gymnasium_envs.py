@@ -6,9 +6,9 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
 
 from replay.errors import SettingError
+from runner.envs.host.actions import for_agents, for_environments, random_actions
 from runner.envs.host.observations import ObservationReader
 from runner.envs.host.wrappers import Env, Normalizers, layers
 from runner.envs.vector import (
@@ -23,19 +23,19 @@ _PROBE_EPISODES, _PROBE_STEPS = 8, 12
 
 
 class GymnasiumEnvs:
-    """A `VectorEnv` whose observations are checked arrays, and whose actions count from 0."""
+    """A `VectorEnv` whose observations are checked arrays, and whose discrete actions count from 0.
 
-    def __init__(self, envs: Sequence[Any]) -> None:
+    With `as_trees`, an observation that is a dictionary or a tuple is not flattened.
+    """
+
+    def __init__(self, envs: Sequence[Any], *, as_trees: bool = False) -> None:
         first = envs[0]
         if not isinstance(first, gymnasium.Env):
             raise SettingError(
                 f"Runner.create_environment_fn must return a gymnasium.Env, or an environment with "
                 f"gymnax's interface, not {first!r}."
             )
-        if not isinstance(actions := first.action_space, spaces.Discrete):
-            raise SettingError(
-                f"The agents need discrete actions, and {first.unwrapped} has {actions}."
-            )
+        self.action_space = for_agents(first.action_space, first.unwrapped)
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise SettingError(
                 f"Runner.create_environment_fn returns the same {type(first.unwrapped).__name__} "
@@ -44,15 +44,14 @@ class GymnasiumEnvs:
             )
         self.num_envs = len(envs)
         self.normalizers = [Normalizers(env) for env in envs]
-        self._read = ObservationReader(first.observation_space, first.unwrapped)
+        self._read = ObservationReader(first.observation_space, first.unwrapped, as_trees=as_trees)
         self.observation_space = self._read.space
-        self.action_space: spaces.Discrete[Any] = spaces.Discrete(actions.n)
-        self._first_action = int(actions.start)
         self._envs = SerialVectorEnv(envs)
         self._observations: list[Any] = [None] * self.num_envs
 
     def step(self, actions: Any) -> StepResult:
-        observations, rewards, dones, own = self._envs.step(np.add(actions, self._first_action))
+        actions = for_environments(actions, self._envs.action_space)
+        observations, rewards, dones, own = self._envs.step(actions)
         self._observations = list(map(self._read, observations))
         infos = [{**info, OWN_INFO: info} for info in own]
         for info, normalizers in zip(infos, self.normalizers, strict=True):
@@ -102,7 +101,7 @@ def _random_play(envs: GymnasiumEnvs, with_rewards: bool) -> np.ndarray:
     rng, seen = np.random.default_rng(0), []
     for episode in range(_PROBE_EPISODES):
         seen += envs.reset(seeds=[None if episode else 0])
-        for action in rng.integers(envs.action_space.n, size=_PROBE_STEPS):
+        for action in random_actions(envs.action_space, _PROBE_STEPS, rng):
             observations, rewards, dones, infos = envs.step([action])
             seen += [*observations, np.array(rewards if with_rewards else [], np.float32)]
             if np.any(episode_ends(dones, infos)):

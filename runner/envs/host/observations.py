@@ -1,6 +1,6 @@
-"""Checks each observation against its space, and turns it into the one array that agents take."""
+"""Checks each observation against its space, and turns it into the arrays that agents take."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,15 @@ def parts(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any]
             yield from parts(part, (*path, key))
     else:
         yield path, space
+
+
+def map_parts(function: Callable[[Path, Any], Any], space: Space[Any], path: Path = ()) -> Any:
+    """Dictionaries and tuples that nest as `space` does, of `function(path, part)`."""
+    if isinstance(space, spaces.Dict):
+        return {key: map_parts(function, part, (*path, key)) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map_parts(function, part, (*path, i)) for i, part in enumerate(space))
+    return function(path, space)
 
 
 def part_at(observation: Any, path: Path) -> Any:
@@ -45,6 +54,15 @@ def array_space(space: Space[Any], owner: object) -> spaces.Box:
     return flat
 
 
+def _tree_space(space: Space[Any], owner: object) -> Space[Any]:
+    """The same dictionaries and tuples, with each part as a Box."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict({key: _tree_space(part, owner) for key, part in space.items()})
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(_tree_space(part, owner) for part in space)
+    return array_space(space, owner)
+
+
 def image_range(space: Space[Any]) -> tuple[float, float] | None:
     """The bounds by which agents scale a space of images. None for other spaces."""
     if not isinstance(space, spaces.Box) or len(space.shape) < 2 or not space.is_bounded():
@@ -53,14 +71,18 @@ def image_range(space: Space[Any]) -> tuple[float, float] | None:
 
 
 class ObservationReader:
-    """Reads the observations of one space. `owner` names the environment in errors."""
+    """Reads the observations of one space. `owner` names the environment in errors.
 
-    def __init__(self, space: Space[Any], owner: object) -> None:
-        self.space = array_space(space, owner)
+    With `as_trees`, dictionaries and tuples keep their parts. Otherwise they become one array.
+    """
+
+    def __init__(self, space: Space[Any], owner: object, *, as_trees: bool = False) -> None:
+        flat = array_space(space, owner)
+        self.space = _tree_space(space, owner) if as_trees else flat
         self._stated, self._owner = space, owner
         self._parts = [(path, part, image_range(part)) for path, part in parts(space)]
 
-    def __call__(self, observation: Any) -> np.ndarray:
+    def __call__(self, observation: Any) -> Any:
         """Returns a copy, since an environment may write its next observation in the same array."""
         for path, part, bounds in self._parts:
             try:
@@ -71,9 +93,13 @@ class ObservationReader:
                 raise SettingError(
                     f"{self._owner}: the {_name(path)} {problem}. Correct the space."
                 )
-        if self.space is not self._stated:
-            observation = spaces.flatten(self._stated, observation)
-        return np.array(observation, self.space.dtype).reshape(self.space.shape)
+
+        def as_array(path: Path, box: spaces.Box) -> np.ndarray:
+            value, stated = part_at(observation, path), part_at(self._stated, path)
+            value = value if isinstance(stated, spaces.Box) else spaces.flatten(stated, value)
+            return np.array(value, box.dtype).reshape(box.shape)
+
+        return map_parts(as_array, self.space)
 
 
 def _mismatch(value: Any, space: Space[Any], bounds: tuple[float, float] | None) -> str | None:

@@ -5,12 +5,12 @@ seeded reset erases all history, so the last seed and the actions since are a co
 Only the statistics of normalising wrappers outlive a reset, and they are saved with the seed.
 """
 
-import array
 import dataclasses
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from agents.core.chunks import Chunk, CompiledStep
@@ -24,7 +24,7 @@ class ActionLog:
     """All that one environment has been through since it was last seeded."""
 
     seed: int
-    actions: "array.array[int]" = dataclasses.field(default_factory=lambda: array.array("i"))
+    actions: list[Any] = dataclasses.field(default_factory=list)  # Ints, or lists of floats.
     restarts: list[int] = dataclasses.field(default_factory=list)  # After how many actions.
     total_reward: float = 0.0  # To check a replay by.
     normalizers: Tree = dataclasses.field(default_factory=dict)  # Their state before the seeding.
@@ -82,7 +82,8 @@ class ResumableEnv:
 
     def step(self, actions: Any) -> StepResult:
         step = self._env.step(actions)
-        for log, action, reward in zip(self.logs, actions, step[1], strict=True):
+        taken = np.asarray(actions).tolist()
+        for log, action, reward in zip(self.logs, taken, step[1], strict=True):
             log.actions.append(action)
             log.total_reward += float(reward)
         self._observations = step[0]
@@ -132,7 +133,7 @@ class ResumableEnv:
         self.logs = [
             ActionLog(
                 saved["seed"],
-                array.array("i", saved["actions"].tolist()),
+                saved["actions"].tolist(),
                 list(saved["restarts"]),
                 normalizers=saved.get("normalizers", {}),
                 is_stale=saved.get("is_stale", False),
@@ -144,7 +145,8 @@ class ResumableEnv:
 
     def _checksum(self) -> int:
         rewards = np.array([log.total_reward for log in self.logs])
-        return zlib.crc32(np.asarray(self._observations).tobytes() + rewards.tobytes())
+        arrays = jax.tree.leaves((self._observations, rewards))
+        return zlib.crc32(b"".join(np.asarray(array).tobytes() for array in arrays))
 
 
 def _replay(
@@ -154,12 +156,13 @@ def _replay(
     on_progress: Callable[[float], None],
 ) -> Sequence[Any]:
     """Plays the logs again. Environments step together, so each idles until its log must begin."""
-    length = max(len(log.actions) for log in logs)
+    longest = np.array(max((log.actions for log in logs), key=len))
+    length, shape = len(longest), longest.shape[1:]
     starts = [length - len(log.actions) for log in logs]
-    actions = np.zeros((length, len(logs)), np.int64)
+    actions = np.zeros((length, len(logs), *shape), longest.dtype)
     restarts = np.zeros((length + 1, len(logs)), bool)
     for index, (log, start) in enumerate(zip(logs, starts, strict=True)):
-        actions[start:, index] = log.actions
+        actions[start:, index] = np.reshape(log.actions, (-1, *shape))
         restarts[start + np.array([0, *log.restarts]), index] = True
 
     restarts[0] = True

@@ -138,8 +138,12 @@ def test_restored_emulators_go_on_as_the_saved_ones(game):
 
 def test_other_spaces_are_adapted_or_refused():
     assert EnvFactory(lambda: gymnasium.make("FrozenLake-v1")).observation_space.shape == (16,)
-    with pytest.raises(SettingError, match="discrete actions"):
-        EnvFactory(lambda: gymnasium.make("Pendulum-v1"))
+    assert EnvFactory(lambda: gymnasium.make("Pendulum-v1")).action_space.high == 2
+    switches = gymnasium.spaces.MultiBinary(2)
+    with pytest.raises(SettingError, match="discrete actions or a Box"):
+        EnvFactory(
+            lambda: gymnasium.wrappers.TransformAction(gymnasium.make("CartPole-v1"), sum, switches)
+        )
 
 
 @pytest.mark.parametrize(

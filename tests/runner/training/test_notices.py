@@ -137,11 +137,3 @@ def test_an_analysis_is_reported_with_how_it_was_made(monkeypatch):
     analysed("data", "--debug_mode")
     analysed(runs[1], "--states=data/coherence/batch_size_32/states.npz")
     assert "coherence on 32 random states" in load_report(["runs"]).curves
-
-
-def test_a_support_that_cannot_hold_the_returns_is_refused(capsys):
-    flags = [*cartpole_flags("run", agent="rainbow"), "--game=Acrobot-v1"]
-    assert train.main(flags) == 1
-    assert "Bind a negative RainbowAgent.vmin" in capsys.readouterr().err
-    assert not Path("run").exists()
-    assert train.main([*flags, "--gin_bindings=RainbowAgent.vmin=-100", "--dry_run"]) == 0
