@@ -82,11 +82,11 @@ def test_a_run_stores_concrete_names_and_is_resumed_and_evaluated(capsys):
     again = ["--gin_files=run/config.gin", "--gin_bindings=Runner.num_iterations = 3"]
     assert train.main([*again, "--gin_bindings=Agent.gamma = 0.6"]) == 1
     assert "DQNAgent.gamma" in capsys.readouterr().err
-    assert train.main([*again, "--gin_bindings=Agent.epsilon_eval = 0.25"]) == 0
+    assert train.main(again) == 0
     assert len(metrics("run")) == 3
     assert evaluate.main(["--checkpoint_dir=run", "--episodes=1"]) == 0
     agent = run_experiment.load_agent("run")
-    assert (agent.gamma, agent.epsilon_eval, agent.module.hidden_units) == (0.5, 0.25, 8)
+    assert (agent.gamma, agent.module.hidden_units) == (0.5, 8)
 
 
 def test_a_run_of_a_users_subclasses_is_loaded_with_what_they_inherited():

@@ -129,6 +129,13 @@ def test_a_jax_environment_that_its_spaces_misstate_is_refused(stated, message):
         GymnaxEnv(Stating(*stated))
 
 
+def test_a_jax_environment_is_refused_an_agent_that_takes_the_parts_of_an_observation():
+    space = spaces.Dict(a=spaces.Box(0, 1, (2,)))
+    with pytest.raises(SettingError, match="can only be flattened"):
+        EnvFactory(lambda: Stating(space, space.sample()), as_trees=True)
+    assert EnvFactory(lambda: Stating(space["a"], space["a"].sample()), as_trees=True).is_jax
+
+
 @pytest.mark.slow
 def test_gymnaxs_own_environments_train():
     pytest.importorskip("gymnax")
