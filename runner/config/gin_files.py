@@ -75,7 +75,9 @@ def _reference(name: Reference | Macro, macros: list[str], where: str, hint: Hin
 
 def _nearest_setting(full_name: str, parameter: str) -> str:
     owners = [
-        n for n in registry.all_names() if parameter in registry.defaults(registry.matches(n)[0])
+        registry.short_name(name)
+        for name in registry.full_names()
+        if parameter in registry.defaults(name) and not registry.inherits_bindings(name)
     ]
     if owners:
         return f" Did you mean {' or '.join(f'{owner}.{parameter}' for owner in owners)}?"
