@@ -77,6 +77,26 @@ def test_a_kept_state_a_fork_and_a_dataset_of_format_2_go_on(capsys):
     assert sum(len(episode.actions) for episode in dataset.episodes()) == 60
 
 
+@pytest.mark.parametrize(
+    ("name", "step", "updates"),
+    [("format_3", 250, [15, 40, 65]), ("format_3_ppo", 90, [2, 4])],
+)
+def test_a_run_of_format_3_is_resumed_forked_and_evaluated(name, step, updates, capsys):
+    """Each kept the state after iteration 0, and was stopped in its last. PPO is in mid-rollout."""
+    stored = metrics(shutil.copytree(HERE / "stored_runs" / name, "run"))
+    assert train.main(["--gin_files=run/config.gin"]) == 0
+    assert train.main(["--fork_from=run", "--fork_iteration=0", "--base_dir=fork"]) == 0
+    errors = capsys.readouterr().err
+    assert f"Resuming in iteration {len(stored)}, at step {step}." in errors
+    assert "damaged" not in errors and "start again" not in errors
+    assert metrics("run")[:-1] == stored and metrics("fork")[0] == stored[0]
+    for run in ("run", "fork"):
+        assert [row["updates"] for row in metrics(run)] == updates
+    # The fork plays again what the run had stored, so the two must end alike.
+    assert metrics("fork")[-1]["loss"] == pytest.approx(metrics("run")[-1]["loss"], rel=1e-3)
+    assert evaluate.main(["--checkpoint_dir=run", "--episodes=1"]) == 0
+
+
 @pytest.mark.slow
 def test_a_run_of_format_2_in_a_jax_environment_is_resumed(capsys):
     """It updates at every step past 40, and was stopped in mid-episode."""
