@@ -38,16 +38,17 @@ class OffPolicyAgent(BaseAgent):
     short_returns: Annotated[bool | None, Changes.ON_FORK] = None
     min_replay_history: Count = 20_000  # Steps before the first update.
     update_period: PositiveCount = 4  # Steps between updates.
-    updates_per_period: PositiveCount = 1  # Updates each time.
+    updates_per_period: PositiveCount = 1  # The updates that are made each time.
     target_update_period: PositiveCount = 8_000  # Steps between copies to the target network.
     # In place of copies, the target moves this share of the way to the weights after each update.
     target_tau: Annotated[Share | None, Changes.ON_FORK] = None
     # The target network chooses the actions, in evaluation too.
     act_with_target: Annotated[bool, Changes.ON_FORK] = False
-    # Over so many updates from the start or a reset, n and gamma move to their values from these.
+    # The updates, from the start or from a reset, that n and gamma take to reach their values.
     anneal_updates: PositiveCount | None = None
+    # The n that annealing starts from.
     initial_update_horizon: Annotated[PositiveCount | None, Changes.ON_FORK] = None
-    initial_gamma: Decay | None = None
+    initial_gamma: Decay | None = None  # The discount that annealing starts from.
     replay_scheme: ReplayScheme = "uniform"  # How batches are drawn.
     updates_per_dispatch: PositiveCount = 1  # Updates wait until so many can be drawn at once.
     overlap: bool = False  # Learn while the emulators step, and act on weights one step old.

@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from replay.core import transitions
 from replay.core.rings import Rings
-from replay.core.row_index import Change, RowIndex
+from replay.core.row_index import RowIndex, ValidityChange
 from replay.core.row_store import RowStore
 from replay.core.transitions import ReplayElement, Rows
 from replay.disk.storage import PathLike, Tree
@@ -193,7 +193,7 @@ class ReplayBuffer:
         for change in self._index.refresh():
             self._on_change(change)
 
-    def _on_change(self, change: Change) -> None:
+    def _on_change(self, change: ValidityChange) -> None:
         """Called when transitions become valid or invalid, for a subclass to keep track."""
 
     # Reading.

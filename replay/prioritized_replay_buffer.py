@@ -7,7 +7,7 @@ import numpy.typing as npt
 
 from replay.circular_replay_buffer import ReplayBuffer
 from replay.core.priorities import PriorityRule
-from replay.core.row_index import Change
+from replay.core.row_index import ValidityChange
 from replay.core.row_store import RowStore
 from replay.core.sum_tree import SumTree
 from replay.disk.storage import Tree
@@ -61,7 +61,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._tree = SumTree(self._num_slots)
         self._max_priority = 1.0
 
-    def _on_change(self, change: Change) -> None:
+    def _on_change(self, change: ValidityChange) -> None:
         priorities = np.where(change.is_new, self._max_priority, self._tree.leaves[change.slots])
         self._tree.set(change.slots, priorities * change.valid)
 

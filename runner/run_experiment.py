@@ -18,7 +18,7 @@ from runner.analysis import diagnostics
 from runner.config import agent_spaces, bindings, flag_bindings, resolved_config
 from runner.config.agent_factory import create_agent
 from runner.config.agent_names import AGENTS
-from runner.config.plan import Plan, Schedule
+from runner.config.plan import Plan, RunSchedule
 from runner.envs import minatar_lib
 from runner.envs.game_names import find_game
 from runner.envs.host.observations import image_range
@@ -398,7 +398,7 @@ class Runner:
 @configurable(fixed=("base_dir", "fork"))
 def create_runner(
     base_dir: PathLike,
-    schedule: Schedule | None = None,  # By default, 'continuous_train_and_eval'.
+    schedule: RunSchedule | None = None,  # By default, 'continuous_train_and_eval'.
     *,
     fork: Fork | None = None,
 ) -> Runner:

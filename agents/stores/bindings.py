@@ -17,7 +17,7 @@ def replay_size(
     replay_capacity: Annotated[PositiveCount, Changes.NEVER] = 1_000_000,
     batch_size: PositiveCount = 32,
 ) -> ReplaySize:
-    """For every agent. The capacity is in steps, over all environments."""
+    """The size of any agent's replay, in steps over all environments, and of its batches."""
     return ReplaySize(replay_capacity, batch_size)
 
 

@@ -13,7 +13,7 @@ from replay.core.transitions import ABSENT
 _CHUNK_ROWS = 65_536  # Bounds the temporary arrays of work on the whole buffer.
 
 
-class Change(NamedTuple):
+class ValidityChange(NamedTuple):
     slots: np.ndarray  # [B]
     valid: np.ndarray  # bool [B]
     is_new: np.ndarray  # bool [B]: the transition could not be drawn until now.
@@ -37,7 +37,7 @@ class RowIndex:
         self.valid = np.zeros(len(rows.kinds), bool)
         self.num_valid = 0
 
-    def refresh(self) -> Iterator[Change]:
+    def refresh(self) -> Iterator[ValidityChange]:
         """Brings `valid` up to date as it is iterated."""
         rings, judged = self._rings, self._judged_counts
         streams = np.flatnonzero(rings.counts != judged)
@@ -53,7 +53,7 @@ class RowIndex:
             just_written = rings.ages(slots) < (rings.counts - judged)[slots // rings.size]
             self.num_valid += int(valid.sum() - was_valid.sum())
             self.valid[slots] = valid
-            yield Change(slots, valid, just_written | ~was_valid)
+            yield ValidityChange(slots, valid, just_written | ~was_valid)
         judged[:] = rings.counts
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:

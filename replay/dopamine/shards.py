@@ -34,7 +34,7 @@ class Loadable(Protocol):
         """The gzips that `read` has left before reaching their checksums."""
 
 
-class Shard(Loadable, Protocol):
+class DatasetShard(Loadable, Protocol):
     """One numbered file, or set of files, in a replay folder."""
 
     def layout(self) -> Layout: ...
@@ -187,7 +187,7 @@ def _spans(rings: Rings, env: int, max_rows: int) -> list[tuple[int, np.ndarray]
     return [(oldest + int(run[0]), slots[run]) for run in runs if len(run)]
 
 
-def list_shards(directory: Path) -> Mapping[int, Shard]:
+def list_shards(directory: Path) -> Mapping[int, DatasetShard]:
     """A folder's shards by number. A Dopamine shard is listed if any of its files is there."""
     if own := storage.numbered_files(directory, segments.FILE_NAME):
         return {suffix: OwnShard(path) for suffix, path in own.items()}
@@ -198,7 +198,7 @@ def list_shards(directory: Path) -> Mapping[int, Shard]:
     return {suffix: DopamineShard(directory, suffix) for suffix in sorted(suffixes)}
 
 
-def find_shards(directory: Path) -> Mapping[int, Shard]:
+def find_shards(directory: Path) -> Mapping[int, DatasetShard]:
     """A folder's shards by number. It raises if there are none."""
     if not directory.is_dir():
         raise MissingFileError(f"There is no replay directory {directory}.")
@@ -210,7 +210,9 @@ def find_shards(directory: Path) -> Mapping[int, Shard]:
     return shards
 
 
-def select(directory: Path, suffixes: int | str | Collection[int] | None) -> Mapping[int, Shard]:
+def select(
+    directory: Path, suffixes: int | str | Collection[int] | None
+) -> Mapping[int, DatasetShard]:
     """The folder's shards with these numbers, all of which must be there. None selects all."""
     shards = find_shards(directory)
     if suffixes is None:

@@ -11,6 +11,7 @@ from replay.disk.storage import Tree
 from replay.errors import DamagedFileError
 from runner.analysis import measures
 from runner.output import console
+from runner.runs import migrate
 
 # The kinds of entry that a checkpoint has. Change the first when a measure is added or redefined.
 MEASURES = "measures with coherence_q99"
@@ -67,28 +68,16 @@ class Cache:
     def _path(self, kind: Any, weights: str) -> Path:
         return self._folder / f"{key_of(kind, weights, self._inputs)}.safetensors"
 
-    def import_numbered(self, folder: Path) -> dict[int, str]:
-        """Copies in a cache of the same inputs whose files are named by iteration (up to 0.4.3).
-
-        Returns the digest of each iteration's weights.
-        """
-        digests = {}
-        for count, path in storage.numbered_files(folder, "after.{}.safetensors").items():
-            try:
-                entry = storage.load_tree(path)
-            except DamagedFileError as error:
-                console.warn(f"{error.message} It is not used.")
-                continue
-            weights = digests[count - 1] = entry.pop("fingerprint")
-            if (matrix := entry.pop("matrix", None)) is not None:
-                self.put(MATRIX, weights, {"matrix": matrix})
-            if fit := entry.pop("plasticity", None):
-                self.put(plasticity_kind(fit["method"]), weights, fit["measures"])
-            entry["measures"] |= entry.pop("traps")
-            if (norms := entry["norms"]) is not None:
-                found = entry["measures"]
-                found["one_state_dominates"] = int(norms.max() > measures.PINNED_LEVERAGE)
-                if found.get("collapsed") or len(entry["singular_values"]) == len(norms):
-                    found |= dict.fromkeys(measures.LEVERAGE_MEASURES, math.nan)
-            self.put(EARLIER_MEASURES, weights, entry)
-        return digests
+    def put_earlier(self, checkpoint: migrate.CachedCheckpoint) -> None:
+        """Adds what an earlier release found on the same inputs, with today's bounds and NaNs."""
+        _, weights, entry, matrix, fit = checkpoint
+        if matrix is not None:
+            self.put(MATRIX, weights, {"matrix": matrix})
+        if fit:
+            self.put(plasticity_kind(fit["method"]), weights, fit["measures"])
+        if (norms := entry["norms"]) is not None:
+            found = entry["measures"]
+            found["one_state_dominates"] = int(norms.max() > measures.PINNED_LEVERAGE)
+            if found.get("collapsed") or len(entry["singular_values"]) == len(norms):
+                found |= dict.fromkeys(measures.LEVERAGE_MEASURES, math.nan)
+        self.put(EARLIER_MEASURES, weights, entry)

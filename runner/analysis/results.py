@@ -12,6 +12,7 @@ from replay.errors import DamagedFileError
 from runner.analysis.cache import Cache, key_of
 from runner.analysis.states import RANDOM, States
 from runner.output import console
+from runner.runs import migrate
 
 FOLDER_NAME = "batch_size_{}"
 JOB_FILE = "job.json"
@@ -72,11 +73,15 @@ class Results:
     def _import_unkeyed(
         self, earlier: dict[Path, Tree], cache: Cache, inputs: Tree, training_id: str
     ) -> None:
-        """Copies from an analysis of 0.4.3 or before, which may have deleted checkpoints' rows."""
+        """Carries on an earlier release's analysis, which may have rows of deleted checkpoints."""
         for folder, settings in earlier.items():
-            if settings.get("basis") == inputs and _is_of_run(settings, training_id):
+            is_of_run = migrate.is_analysis_of(settings, training_id)
+            if is_of_run and migrate.has_numbered_cache(settings, inputs):
+                found = list(migrate.numbered_cache(folder / f"{self.prefix}cache"))
+                for checkpoint in found:
+                    cache.put_earlier(checkpoint)
                 self.update_settings(
-                    checkpoints=cache.import_numbered(folder / f"{self.prefix}cache"),
+                    checkpoints={each.iteration: each.weights for each in found},
                     plasticity=settings.get("plasticity"),
                     key=key_of(inputs, training_id),
                 )
@@ -134,12 +139,10 @@ def saved_states_files(
             results = Results(parent, size, residual=mode)
             for folder in (results.folder, *sorted(results.folder.glob("*earlier_*"))):
                 settings = _read_settings(folder / f"{results.prefix}{_SETTINGS_FILE}")
-                if settings.get("source") == source and _is_of_run(settings, training_id):
+                if settings.get("source") == source and migrate.is_analysis_of(
+                    settings, training_id
+                ):
                     yield size, folder / f"{results.prefix}states.npz"
-
-
-def _is_of_run(settings: Tree, training_id: str) -> bool:
-    return bool(settings.get("training_id", training_id) == training_id)  # 0.2.0 stored none.
 
 
 def _read_settings(path: Path) -> Tree:

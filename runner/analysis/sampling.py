@@ -72,7 +72,7 @@ def sample(
 
 
 def _choose_task(
-    choice: ReplayChoice, found: Mapping[int, shards.Shard], run: SavedRun
+    choice: ReplayChoice, found: Mapping[int, shards.DatasetShard], run: SavedRun
 ) -> tuple[str, list[int]]:
     """The name of the task to draw from, and the suffixes of the shards that hold it.
 
@@ -117,7 +117,7 @@ def _tasks_of_owner(folder: Path) -> list[str]:
         return []
 
 
-def _recorded_names(shard: shards.Shard) -> tuple[str | None, str | None]:
+def _recorded_names(shard: shards.DatasetShard) -> tuple[str | None, str | None]:
     """The game and the task in a segment's header."""
     if shard.is_segment:
         try:

@@ -10,7 +10,7 @@ from agents.changes import Changes, without_mark
 from agents.settings import Count, NonNegative, Number, PositiveCount, check
 from runner.envs.atari_lib import create_atari_environment
 
-Schedule = Literal["continuous_train_and_eval", "continuous_train"]
+RunSchedule = Literal["continuous_train_and_eval", "continuous_train"]
 
 _T = TypeVar("_T")
 Never = Annotated[_T, Changes.NEVER]
@@ -24,7 +24,7 @@ class Plan:
     """A run's settings. Steps are agent steps, counted over all environments."""
 
     # Gin binds it as create_runner.schedule. Evaluation never affects training.
-    schedule: OnFork[Schedule] = "continuous_train_and_eval"
+    schedule: OnFork[RunSchedule] = "continuous_train_and_eval"
     # Returns a Gymnasium environment, or one with gymnax's interface.
     create_environment_fn: Never[Callable[[], Any]] = create_atari_environment
     # Makes the environment for evaluation, where that differs from training's.
@@ -76,7 +76,7 @@ class Plan:
     diagnostic_states: OnResume[PositiveCount | None] = None
 
     init_from: Never[str | None] = None  # A run whose weights this one starts from.
-    init_iteration: Never[int | str] = "latest"  # Of that run. Or "best", "init" or a number.
+    init_iteration: Never[int | str] = "latest"  # Or "best", "init" or a number, of init_from.
     fresh_head: Never[bool] = False  # Start with new output layers, even if that run's would fit.
     freeze_torso: OnFork[bool] = False  # Only the output layers learn.
     # Train offline on this dataset, and play only to evaluate. It may move, but not change.

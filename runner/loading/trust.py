@@ -19,18 +19,18 @@ import platformdirs
 from replay.errors import SettingError
 from runner.config import bindings, registry
 from runner.loading import user_code
-from runner.loading.user_code import Source
+from runner.loading.user_code import ModuleSource
 from runner.runs.run_directory import RunDirectory
 
 _allowed: set[str] = set()  # What the user's own gin files have imported in this process.
 
 
-def allow(sources: Iterable[Source]) -> None:
+def allow(sources: Iterable[ModuleSource]) -> None:
     """Trusts these modules until the process ends."""
     _allowed.update(map(_key, sources))
 
 
-def remember(sources: Iterable[Source]) -> None:
+def remember(sources: Iterable[ModuleSource]) -> None:
     """Trusts these modules in later processes too, as long as they stay where and as they are."""
     for source in sources:
         with contextlib.suppress(OSError):  # With no home to write to, --trust_code still works.
@@ -42,7 +42,7 @@ def _notes() -> Path:
     return platformdirs.user_state_path("levodopa") / "trained_code"
 
 
-def _key(source: Source) -> str:
+def _key(source: ModuleSource) -> str:
     named = f"{source.path.resolve()} {user_code.digest(source.code)}"
     return hashlib.sha256(named.encode(errors="replace")).hexdigest()
 
@@ -132,7 +132,7 @@ class _Guard(importlib.abc.MetaPathFinder):
         is_inside = any(each.is_relative_to(self._root) for each in (file.resolve(), on_path))
         if not (is_inside or on_path in self._near):
             return
-        source = Source(file, file.read_bytes())
+        source = ModuleSource(file, file.read_bytes())
         if _key(source) not in _allowed and not (_notes() / _key(source)).exists():
             user_code.require_same_module(self._run, name, source)
             raise SettingError(

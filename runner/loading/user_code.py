@@ -28,7 +28,7 @@ from runner.runs.run_directory import RunDirectory
 _MODULE_IN_ID = re.compile(r"""['"]([A-Za-z_][\w.]*):[\w/.-]+['"]""")
 
 
-class Source(NamedTuple):
+class ModuleSource(NamedTuple):
     """A module's file and its contents."""
 
     path: Path
@@ -36,10 +36,10 @@ class Source(NamedTuple):
 
 
 # A module's file can be edited while its earlier code is still what this process runs.
-_imported: dict[str, tuple[Any, Source]] = {}
+_imported: dict[str, tuple[Any, ModuleSource]] = {}
 
 
-def source_of(module: str) -> Source | None:
+def source_of(module: str) -> ModuleSource | None:
     """The code that this process runs for a module, or would run. Nothing is imported."""
     spec = _find(module)
     if not (spec and spec.has_location and spec.origin):
@@ -47,7 +47,7 @@ def source_of(module: str) -> Source | None:
     if module in _imported and _imported[module][0] is spec:  # A reload makes a new spec.
         return _imported[module][1]
     try:
-        source = Source(Path(spec.origin), Path(spec.origin).read_bytes())
+        source = ModuleSource(Path(spec.origin), Path(spec.origin).read_bytes())
     except OSError:
         return None
     if module in sys.modules:
@@ -81,9 +81,9 @@ def _is_users(module: str) -> bool:
     return not any(map(Path(spec.origin).resolve().is_relative_to, installed_folders()))
 
 
-def own_sources(modules: Iterable[str]) -> dict[str, Source]:
+def own_sources(modules: Iterable[str]) -> dict[str, ModuleSource]:
     """Those modules and all that they import, leaving out Levodopa and installed packages."""
-    found: dict[str, Source] = {}
+    found: dict[str, ModuleSource] = {}
     waiting, seen = list(modules), {""}
     while waiting:
         if (module := waiting.pop()) in seen:
@@ -97,7 +97,7 @@ def own_sources(modules: Iterable[str]) -> dict[str, Source]:
 
 
 @functools.cache
-def _imports_in(module: str, source: Source) -> tuple[str, ...]:
+def _imports_in(module: str, source: ModuleSource) -> tuple[str, ...]:
     """The names that a module may import, at its top or inside its functions."""
     package = module if source.path.stem == "__init__" else module.rpartition(".")[0]
     names = _MODULE_IN_ID.findall(source.code.decode(errors="replace"))
@@ -121,14 +121,14 @@ def digest(code: bytes) -> str:
     return hashlib.sha256(code).hexdigest()
 
 
-def used_by(config: ResolvedConfig) -> dict[str, Source]:
+def used_by(config: ResolvedConfig) -> dict[str, ModuleSource]:
     """The user's modules that a run with these settings depends on."""
     defining = (getattr(each, "__module__", None) or "" for each in config.callables.values())
     in_ids = _MODULE_IN_ID.findall(" ".join(config.values.values()))
     return own_sources([*config.imports, *defining, *in_ids])
 
 
-def keep_copies(run: RunDirectory, sources: Mapping[str, Source]) -> None:
+def keep_copies(run: RunDirectory, sources: Mapping[str, ModuleSource]) -> None:
     """Copies into the run each module that it does not have yet."""
     for module, source in sources.items():
         if source.path.suffix == ".py" and not (copy := _copy_path(run, module, source)).exists():
@@ -136,7 +136,7 @@ def keep_copies(run: RunDirectory, sources: Mapping[str, Source]) -> None:
                 file.write(source.code)
 
 
-def _copy_path(run: RunDirectory, module: str, source: Source) -> Path:
+def _copy_path(run: RunDirectory, module: str, source: ModuleSource) -> Path:
     place = run.modules.joinpath(*module.split("."))
     return place / "__init__.py" if source.path.stem == "__init__" else place.with_suffix(".py")
 
@@ -154,7 +154,7 @@ def require_unedited(run: RunDirectory, callables: Mapping[str, Any]) -> None:
     require_same_definitions(run, callables)
 
 
-def require_same_module(run: RunDirectory, module: str, source: Source) -> None:
+def require_same_module(run: RunDirectory, module: str, source: ModuleSource) -> None:
     """Refuses a module that differs from the run's copy of it, if the run has one."""
     if not (copy := _copy_path(run, module, source)).exists():
         return

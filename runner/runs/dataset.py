@@ -110,7 +110,7 @@ def require_all_shards(folder: Path, numbers: list[int]) -> None:
         )
 
 
-def verify(found: Iterable[shards.Shard]) -> None:
+def verify(found: Iterable[shards.DatasetShard]) -> None:
     """Raises the error of the first shard that lacks a file or is damaged."""
     pool = concurrent.futures.ThreadPoolExecutor(usable_cores())
     try:

@@ -24,9 +24,10 @@ from replay.circular_replay_buffer import ReplayBuffer
 from replay.disk import storage
 from replay.disk.archive import ReplayArchive
 from replay.disk.storage import Tree
-from replay.errors import UserError
+from replay.errors import DamagedFileError, UserError
 from runner.config import registry
 from runner.config.gin_statements import Binding, Import, Reference, Statement, replace_names
+from runner.output import console
 
 FORMAT = storage.NEWEST_FORMAT  # The format of run.json and of state files.
 REVISION = 3  # The revision of the defaults and presets. A release that adds to CHANGES raises it.
@@ -323,6 +324,41 @@ def _rollout(slots: np.ndarray, replay: ReplayBuffer, agent: BaseAgent, params: 
         "truncated": is_cut,
         "end_values": np.where(is_cut, np.reshape(values, slots.shape), 0),
     }
+
+
+# Analyses, which up to release 0.4.3 had no key, and named their cache's files by iteration
+
+
+class CachedCheckpoint(NamedTuple):
+    iteration: int
+    weights: str  # The digest of the checkpoint's weights.
+    result: Tree  # Its measures, which lack coherence_q99.
+    matrix: np.ndarray | None
+    plasticity: Tree | None  # The "method", and its "measures".
+
+
+def is_analysis_of(settings: Tree, training_id: str) -> bool:
+    """Whether an analysis's settings.json is of that run. Release 0.2.0 did not record the run."""
+    return bool(settings.get("training_id", training_id) == training_id)
+
+
+def has_numbered_cache(settings: Tree, inputs: Tree) -> bool:
+    """Whether an analysis's settings.json is an earlier release's, with these inputs."""
+    return bool(settings.get("basis") == inputs)
+
+
+def numbered_cache(folder: Path) -> Iterator[CachedCheckpoint]:
+    """The whole entries in the cache of such an analysis."""
+    for count, path in storage.numbered_files(folder, "after.{}.safetensors").items():
+        try:
+            entry = storage.load_tree(path)
+        except DamagedFileError as error:
+            console.warn(f"{error.message} It is not used.")
+            continue
+        weights = entry.pop("fingerprint")
+        matrix, plasticity = entry.pop("matrix", None), entry.pop("plasticity", None)
+        entry["measures"] |= entry.pop("traps")
+        yield CachedCheckpoint(count - 1, weights, entry, matrix, plasticity)
 
 
 # Runs that trained on after diverging

@@ -15,7 +15,7 @@ GPU_SHARE = 0.75  # The share of a GPU's memory that JAX takes by default.
 _SMALL_GPU = 16e9  # Assumed on Slurm, where the job's GPU cannot be seen from here.
 
 
-class Memory(NamedTuple):
+class MemoryLimits(NamedTuple):
     """The bytes that one job may use. On a machine with no GPU, `gpu` is 0."""
 
     host: float
@@ -32,10 +32,10 @@ class Machine(NamedTuple):
     gpus: list[str]  # As CUDA_VISIBLE_DEVICES names them.
     gpu_bytes: float  # What JAX may take of the smallest GPU.
 
-    def memory_per_job(self, jobs: int) -> Memory:
+    def memory_per_job(self, jobs: int) -> MemoryLimits:
         """The memory that each job has when `jobs` of them run at once."""
         per_gpu = math.ceil(jobs / max(len(self.gpus), 1))
-        return Memory(self.memory / jobs, self.gpu_bytes / per_gpu)
+        return MemoryLimits(self.memory / jobs, self.gpu_bytes / per_gpu)
 
     def slots(self, jobs: int, job_bytes: float) -> Sequence[str | None]:
         """A GPU, or None, for each job that can run at once. `job_bytes` is the largest job's."""
@@ -55,7 +55,7 @@ def this_machine() -> Machine:
     return Machine(memory_limit(), gpus, min(sizes))
 
 
-def on_slurm(memory: str, has_gpu: bool) -> Memory:
+def on_slurm(memory: str, has_gpu: bool) -> MemoryLimits:
     """The memory of a Slurm job. `memory` is as sbatch takes it, such as 32G."""
     num_bytes = int(memory[:-1]) * 1024 ** ("KMGT".index(memory[-1]) + 1)
-    return Memory(num_bytes, GPU_SHARE * _SMALL_GPU * has_gpu)
+    return MemoryLimits(num_bytes, GPU_SHARE * _SMALL_GPU * has_gpu)

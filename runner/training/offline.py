@@ -80,7 +80,7 @@ class OfflineData:
         self.rows_in_memory = math.ceil(self._num_buffers * sum(rows) / len(rows) * fraction)
         self.rng = np.random.default_rng(0)
 
-    def _require_fit(self, found: list[shards.Shard]) -> np.dtype:
+    def _require_fit(self, found: list[shards.DatasetShard]) -> np.dtype:
         """Refuses shards that the agent cannot learn from. Returns the type to read frames as."""
         agent, first = self.agent, found[0]
         layout = first.layout()
@@ -145,7 +145,7 @@ class OfflineData:
 
 def _choose_shards(
     choice: ReplayChoice, game: str, named: Sequence[int] | None
-) -> dict[int, shards.Shard]:
+) -> dict[int, shards.DatasetShard]:
     """The shards or segments to train on, by number. It refuses a dataset that lacks any."""
     folder, found = choice.folder, shards.find_shards(choice.folder)
     if found[min(found)].is_segment:
