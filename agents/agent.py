@@ -3,7 +3,9 @@
 import abc
 import copy
 import dataclasses
+import functools
 import inspect
+import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -93,8 +95,6 @@ class BaseAgent(abc.ABC):
         *("num_actions", "observation_shape", "observation_dtype", "spaces", "is_atari"),
         *("pixel_range", "channels_first", "num_envs", "seed"),
     )
-    # The host reads these at every step, so assigning to one compiles nothing.
-    _not_compiled: ClassVar[tuple[str, ...]] = ("eval_mode", "was_loaded")
 
     # The algorithm: pure functions, which a subclass overrides.
 
@@ -189,6 +189,7 @@ class BaseAgent(abc.ABC):
         self.replay_location: Literal["device", "host"] = "host"  # Where batches are drawn.
         self.frozen_layers: Collection[str] = ()  # Nothing changes these.
         self.eval_mode = self.was_loaded = self._is_offline = self._is_stale = False
+        self._has_finished_returns = False  # Whether its dataset holds Dopamine 4.1's transitions.
         self._scope, self._transformation = gin_state.Snapshot().in_force, self.optimizer()
         # A user's subclass may build its seed into its loss, so it traces programs of its own.
         self._shared = sharing.current() if type(self).__module__.startswith("agents.") else None
@@ -244,20 +245,22 @@ class BaseAgent(abc.ABC):
         self._hidden_layers = contract.hidden_layers(self.module, inputs, self.output_shape)
 
     def _create_core(self) -> Core[Any]:
-        """A core from a copy of the settings, which later assignments leave alone."""
+        """A core from a copy of the agent, which notes the attributes that the core depends on."""
         algorithm = copy.copy(self)
         for name in ("_executor", "_evaluator"):
             vars(algorithm).pop(name, None)
-        networks, target = self._networks, self._target()
+        vars(algorithm)["_names_read"] = set()
+        algorithm.__class__ = _noting_reads(type(self))
+        networks, target, frozen = self._networks, algorithm._target(), algorithm.frozen_layers
         return Core(
             Policy(algorithm, networks, self.stack_size or 1, training=True),
-            Update(algorithm, networks, self._transformation, target, self.frozen_layers),
+            Update(algorithm, networks, self._transformation, target, frozen),
             algorithm._create_store(),
-            self._schedule(offline=self._is_offline),
+            algorithm._schedule(offline=algorithm._is_offline),
         )
 
     def _programs(self, core: Core[Any], learner: LearnerState) -> Programs:
-        key = (type(core.store), core.schedule, *self.frozen_layers)
+        key = (type(core.store), core.schedule, self._has_finished_returns, *self.frozen_layers)
         return sharing.once(
             self._shared, key, lambda: Programs(core, self._compiler, self._scope, learner)
         )
@@ -267,7 +270,7 @@ class BaseAgent(abc.ABC):
 
     def new_replay(self, num_envs: int | None = None) -> ReplayBuffer:
         """An empty replay for the host, with a column for each part of this agent's steps."""
-        programs = self._executor.programs
+        programs = self.executor.programs
         step = programs.example_step
         step = step._replace(extras=()) if programs.core.store.keeps_extras else step
         return self._create_replay(
@@ -282,7 +285,11 @@ class BaseAgent(abc.ABC):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Assigning to a setting builds a new core for the same state, or is refused."""
-        if "_executor" in vars(self) and not _is_same(value, vars(self).get(name, self)):
+        if (
+            "_executor" in vars(self)
+            and name != "eval_mode"
+            and not _is_same(value, vars(self).get(name, self))
+        ):
             self._before_assigning(name, value)
         super().__setattr__(name, value)
 
@@ -299,17 +306,17 @@ class BaseAgent(abc.ABC):
                 f"{type(self).__name__}.{name} cannot change once the agent is built. "
                 "Bind it or pass it, and build a new agent."
             )
-        feeds = (self._executor.feed, self._evaluator.feed)
-        if name in self._not_compiled:
-            if name != "eval_mode":
-                for feed in feeds:
-                    feed.sent = None
-        elif name in ("replay_location", "frozen_layers", "_is_offline"):
-            self._is_stale = True
-        elif name in self.__dataclass_fields__:
-            self._is_stale, self._shared = True, None
-        elif not name.startswith("_") and not any(feed.num_envs for feed in feeds):
-            self._is_stale = True  # A subclass's constructor goes on after ours.
+        field, algorithm = self.__dataclass_fields__.get(name), self._executor.core.update.algorithm
+        if field and field.init:
+            self._executor.feed.sent = self._evaluator.feed.sent = None  # They hold an epsilon.
+            if self._shared:  # The other seeds of the pack keep their settings.
+                vars(self).update(_is_stale=True, _shared=None)
+        if name in vars(algorithm)["_names_read"]:
+            vars(self)["_is_stale"] = True
+        elif (
+            not self._is_stale
+        ):  # Nothing was built or traced with it, so the copy can have it too.
+            vars(algorithm)[name] = value
 
     def _refresh(self) -> None:
         if self._is_stale:
@@ -432,7 +439,8 @@ class BaseAgent(abc.ABC):
                 )
             self.use_num_envs(num_envs)
         if self._is_offline:
-            self._is_offline, self._executor.dataset = False, None
+            self._is_offline = self._has_finished_returns = False
+            self._executor.dataset = None
         return self.executor
 
     def update_schedule(self, *, offline: bool = False) -> Schedule:
@@ -519,6 +527,18 @@ class BaseAgent(abc.ABC):
         """Takes up what `save` wrote. Without the saved replay, it warms up a new one."""
         saves.load(self, Path(directory), with_replay=with_replay)
         self.was_loaded = True
+
+
+@functools.cache
+def _noting_reads(kind: type) -> Any:
+    """A subclass whose instances note, in `_names_read`, which of their attributes are read."""
+
+    def __getattribute__(self: Any, name: str) -> Any:
+        object.__getattribute__(self, "_names_read").add(name)
+        return object.__getattribute__(self, name)
+
+    members = {"__getattribute__": __getattribute__, "__module__": kind.__module__}
+    return types.new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(members))
 
 
 def _is_same(value: Any, other: Any) -> bool:

@@ -25,11 +25,6 @@ class EpsilonGreedyAgent(BaseAgent):
     epsilon_eval: Fraction = 0.001  # The chance of a random action in evaluation.
     epsilon_decay_period: Count = 250_000  # Counted from when learning starts.
 
-    _not_compiled = (
-        *BaseAgent._not_compiled,
-        *("epsilon_fn", "epsilon_train", "epsilon_eval", "epsilon_decay_period"),
-    )
-
     @property
     @abc.abstractmethod
     def output_shape(self) -> tuple[int, ...]:

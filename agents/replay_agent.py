@@ -61,7 +61,6 @@ class OffPolicyAgent(BaseAgent):
     def __post_init__(self) -> None:
         is_prioritized = self.replay_scheme == "prioritized"
         self._priority_rule = bindings.priority_rule() if is_prioritized else None
-        self._has_finished_returns = False  # Whether its dataset holds Dopamine 4.1's transitions.
         super().__post_init__()
         # Values are all that marks a debug run once it is stored, and its user may change one.
         as_debug = [name for name, value in self.debug_settings if getattr(self, name) == value]
@@ -116,7 +115,7 @@ class OffPolicyAgent(BaseAgent):
 
     @dataset.setter
     def dataset(self, dataset: FixedReplayBuffer | None) -> None:
-        if dataset and not self._is_offline:
+        if dataset:
             self._is_offline, self._has_finished_returns = True, dataset.has_finished_returns
         self._executor.dataset = dataset
 

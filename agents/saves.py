@@ -70,7 +70,7 @@ def load_state(
 ) -> None:
     """The inverse of `state`. If a file is damaged or does not fit, nothing changes."""
     replay = restored_replay(agent, saved, segments, skip_damage=skip_damage)
-    weights.require_fit(saved["learner"], agent.executor.state.learner)
+    weights.require_fit(saved["learner"], agent.executor.initial_shapes)
     agent.use_num_envs(saved["num_envs"])
     # After damage, the rows that the store's saved state speaks of may be gone.
     agent.executor.load(saved | ({"store": {}} if skip_damage else {}), replay)
@@ -94,10 +94,7 @@ def restored_replay(
 
 def inherited(agent: Saved, saved: Tree, *, reseed: bool) -> Tree:
     """A parent's save, for a fork to load. With `reseed` the fork keeps its own random streams."""
-    buffer = dict(saved["replay"]["buffer"])
-    if "priorities" in buffer:  # Under a shorter horizon, more rows start a transition.
-        known = buffer["priorities"]
-        buffer["priorities"] = np.where(known > 0, known, buffer["max_priority"])
+    buffer = with_all_priorities(saved["replay"]["buffer"])
     keys = {}
     if reseed:
         rng = np.random.default_rng(seeds.derive(agent.seed, seeds.Stream.REPLAY))
@@ -109,6 +106,17 @@ def inherited(agent: Saved, saved: Tree, *, reseed: bool) -> Tree:
         }
     parts = {name: saved[name] | {"key": np.array(key)} for name, key in keys.items()}
     return saved | parts | {"replay": saved["replay"] | {"buffer": buffer}}
+
+
+def with_all_priorities(buffer: Tree) -> Tree:
+    """A copy of a replay's saved state, in which any row that has no priority gets the largest.
+
+    Under a shorter horizon, or with short returns, more rows start a transition than it has.
+    """
+    if "priorities" not in buffer:
+        return dict(buffer)
+    known = buffer["priorities"]
+    return buffer | {"priorities": np.where(known > 0, known, buffer["max_priority"])}
 
 
 def _layout(replay: ReplayBuffer) -> Tree:

@@ -60,6 +60,7 @@ class Executor:
         self.steps = 0  # Agent steps so far. The device's count saturates, and this does not.
         self.replay_start = 0  # The step at which the replay was last empty.
         self.dataset: FixedReplayBuffer | None = None  # Offline, batches are drawn from this.
+        self.initial_shapes = jax.eval_shape(lambda: learner)  # Those that a save must fit.
         self._create_replay = create_replay
         self._buffer: ReplayBuffer | None = None
         # With overlap, a step waits to be stored until the next actions have been dispatched.
@@ -167,6 +168,7 @@ class Executor:
 
     def observe(self, seen: TimeStep) -> None:
         """Stores the step that the last actions made, and makes the updates that are due."""
+        self._start_training()
         self.feed.put(seen)
         frames, *taken = self._acted
         overlap = self.core.schedule.overlap
@@ -187,11 +189,11 @@ class Executor:
         """As `act` and `observe` for a chunk of steps from `frames`, in one dispatch."""
         with self.stopwatch("chunk"):
             self._see(frames)
-            # The host needs a turn at each of its own updates. On the device, steps become far
-            # slower at the first update, and the runner sizes chunks by the clock.
+            # The host needs a turn at each of its updates and copies. On the device, steps
+            # become far slower at the first update, and the runner sizes chunks by the clock.
             until = self.first_update_step - self.steps
             if self._is_staged or until > 0:
-                until = self.state.clock.until_update if self._is_staged else until
+                until = min(self.state.clock[1:]) if self._is_staged else until
                 length = max(-(-until // self.feed.num_envs), 1)
                 limits = limits._replace(length=min(limits.length, length))
             request = self.feed.request(env_state, limits, self.steps)
@@ -258,7 +260,7 @@ class Executor:
 
     def load(self, saved: Tree, replay: ReplayBuffer) -> None:
         """The inverse of `save`. If the weights do not fit, nothing changes."""
-        learner = weights.from_named(saved["learner"], self.state.learner)
+        learner = weights.from_named(saved["learner"], self.initial_shapes)
         actor = load_actor(saved["training_actor"], self.programs, self.feed, training=True)
         counts = np.array([saved["updates"], saved["annealed_from"], 0], np.int32)
         metrics = Sums.of(saved["metrics"]["totals"], saved["metrics"])

@@ -1,4 +1,4 @@
-"""The compiled programs of a core. This is the only place where an agent calls `jit`."""
+"""The compiled programs of a core. Acting and learning are compiled here and nowhere else."""
 
 import dataclasses
 import functools

@@ -26,7 +26,10 @@ class Successor(NamedTuple):
 
 
 class Store(Protocol):
-    """A frozen description of where steps are kept. Its state is `State.store`."""
+    """A frozen description of where steps are kept. Its state is `State.store`.
+
+    It also has a `window_length`: the K of the windows that it gives.
+    """
 
     @property
     def keeps_extras(self) -> bool:

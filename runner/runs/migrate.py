@@ -282,7 +282,7 @@ def upgraded_collection(state: Tree, agent: BaseAgent) -> Tree:
 
 
 def _replay(saved: Tree) -> Tree:
-    return saved | {"buffer": {"forgotten": 0} | saved["buffer"]}
+    return saved | {"buffer": {"forgotten": 0} | saves.with_all_priorities(saved["buffer"])}
 
 
 def _metrics(trainer: Tree) -> Tree:

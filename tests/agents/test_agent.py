@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import gin
 import jax
@@ -8,10 +9,14 @@ import optax
 import pytest
 
 from agents import DQNAgent, LossOutput, RainbowAgent, seeds
+from agents.core.chunks import Limits
 from agents.core.executor import DivergenceError
 from agents.exploration import linearly_decaying_epsilon
 from agents.networks.vector import MLPNetwork
 from replay.errors import SettingError
+from runner.envs.gymnax_lib import GymnaxEnv
+from runner.envs.jax_envs import JaxEnvs
+from tests.parts import Corridor
 
 SMALL = {
     "num_actions": 3,
@@ -327,15 +332,65 @@ def test_a_return_is_shortened_at_a_truncation_except_on_atari(is_atari, placed)
     assert (agent.updates, agent.take_metrics()) == ((0, {}) if is_atari else (9, {"loss": 0}))
 
 
-def test_a_subclass_may_set_attributes_after_the_parents_constructor():
-    class Scaled(DQNAgent):
-        def __init__(self, **settings):
-            super().__init__(**settings)
-            self.scale = 7.0
+class Scaled(DQNAgent):
+    """Sets its own attributes after the parent's constructor."""
 
-        def loss(self, online, target, batch, key):
-            return LossOutput(0 * batch.returns + self.scale)
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self._scale, self.action, self.calls = 7.0, 2, 0
 
-    agent = Scaled(**SMALL, min_replay_history=3)
-    play(agent, 4)
-    assert agent.take_metrics() == {"loss": 7}
+    def policy(self, outputs, key):
+        return jnp.full(len(outputs), self.action)
+
+    def loss(self, online, target, batch, key):
+        return LossOutput(0 * batch.returns + self._scale)
+
+
+def test_a_subclasss_own_attributes_take_effect_and_recompile_only_if_they_were_traced(tmp_path):
+    settings = SMALL | {"min_replay_history": 3, "epsilon_fn": lambda *_: 0.0}
+    agent = Scaled(**settings)
+    assert (set(play(agent, 4).ravel()), agent.take_metrics()) == ({2}, {"loss": 7})
+    programs = agent.executor.programs
+    agent.calls, agent.epsilon_train = 1, 0.5
+    assert agent.executor.programs is programs
+    agent.save(tmp_path)
+    loaded = Scaled(**settings)
+    loaded.load(tmp_path)
+    loaded._scale, loaded.action = 3.0, 1
+    assert (set(play(loaded, 4, start=4).ravel()), loaded.take_metrics()) == ({1}, {"loss": 3})
+
+
+def test_a_setting_may_be_assigned_between_acting_and_observing():
+    agent = DQNAgent(**SMALL, min_replay_history=3)
+    agent.replay_location = "device"
+    play(agent, 3)
+    agent.batch_act([[4.0]])
+    agent.update_period = 1
+    assert agent.replay.add_count == 3
+    agent.batch_observe([[5.0]], [1.0], [False], [False])
+    assert (agent.replay.add_count, agent.updates) == (4, 1)
+
+
+def test_after_a_dataset_of_finished_transitions_online_returns_are_its_own_again():
+    agent = DQNAgent(**SMALL, stack_size=4, clip_rewards=True)
+    agent.dataset = mock.Mock(has_finished_returns=True)
+    play(agent, 8)
+    assert set(agent.sample(8, np.random.default_rng(0)).returns) == {1}
+
+
+def test_a_chunk_ends_at_a_copy_to_a_target_that_acts():
+    """With the replay on the host, updates are due every 4 steps and copies every 5."""
+    env, lengths = JaxEnvs(GymnaxEnv(Corridor(), {"limit": 99}), 1), []
+    agent = DQNAgent(
+        **SMALL | {"observation_shape": (2,), "num_actions": 2},
+        **{"min_replay_history": 0, "target_update_period": 5, "act_with_target": True},
+    )
+    observations = env.reset()
+    while agent.training_steps < 15:
+        chunk = agent.play_chunk(
+            observations, *env.compiled(), Limits(64, np.inf * np.ones(1), np.inf, False)
+        )
+        env.played(chunk)
+        observations = chunk.played.seen.observation[-1]
+        lengths.append(agent.training_steps)
+    assert lengths == [4, 5, 8, 10, 12, 15]

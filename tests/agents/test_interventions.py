@@ -247,8 +247,11 @@ def test_an_anchor_at_the_initial_weights_moves_to_the_fresh_ones(intervention, 
 def test_counts_that_redo_gave_each_weight_are_saved_and_loaded(tmp_path):
     agent = trained(SmallNetwork)
     silence(agent, {"hidden": [5]})
-    *_, after, _ = intervene(agent, ReDo(period=10, tau=0))
+    agent.save(tmp_path / "before")
+    _, before, after, _ = intervene(agent, ReDo(period=10, tau=0))
     agent.save(tmp_path / "agent")
+    agent.load(tmp_path / "before")
+    np.testing.assert_equal(on_host(agent.learner), before)
     loaded = trained(SmallNetwork)
     loaded.load(tmp_path / "agent")
     assert after.optimizer_state[0].count["hidden"]["bias"][4:7].tolist() == [1, 0, 1]

@@ -67,7 +67,7 @@ class Fork:
                 f"{self.iteration} nothing to do. Bind it to {self.iteration + 2} or more."
             )
         try:
-            weights.require_fit(self._learner, agent.learner)
+            weights.require_fit(self._learner, agent.executor.initial_shapes)
         except SettingError as error:
             names = ", ".join(altering)
             raise SettingError(
