@@ -14,12 +14,12 @@ import numpy as np
 import pytest
 
 from agents import shift_and_intensity
-from agents.backend import gin_state
 from agents.core.update import Sample
 from agents.protocols import Transitions
 from agents.stores.window import Step, Window, up_to_first
 from replay.errors import UserError
 from replay.fixed_replay_buffer import FixedReplayBuffer
+from runner.config import bindings
 from runner.envs import stacked_atari_environment
 from runner.envs.atari_lib import create_atari_environment
 from runner.run_experiment import create_agent, create_runner, load_gin_configs
@@ -217,7 +217,11 @@ def assert_has_the_literals(file, runner):
     for owner, name, text in literals:
         setting = renamed.get(name, name)
         is_overridden = getattr(runner.agent.module, "noisy", 0) and name == "epsilon_train"
-        if setting in ours and f"{owner}.{name}" not in gin_state.ignored and not is_overridden:
+        if (
+            setting in ours
+            and f"{owner}.{name}" not in bindings.origin.ignored
+            and not is_overridden
+        ):
             if name != "optimizer":
                 assert ours[setting] == ast.literal_eval(text.strip()), (file, name)
             compared += 1

@@ -72,8 +72,8 @@ def test_slow_steps_come_in_short_chunks_so_that_a_signal_is_heard(monkeypatch):
     """By this clock a step takes a fifth of what a chunk may."""
     lengths, play_chunk, now = [], BaseAgent.play_chunk, time.perf_counter()
 
-    def timed(agent, observations, order):
-        lengths.append((chunk := play_chunk(agent, observations, order)).length)
+    def timed(*arguments):
+        lengths.append((chunk := play_chunk(*arguments)).length)
         return chunk
 
     monkeypatch.setattr(BaseAgent, "play_chunk", timed)
