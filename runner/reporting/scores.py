@@ -104,8 +104,10 @@ def performance_profile(
 ) -> Estimate:
     """The fraction of runs that score above each threshold, averaged over the games."""
     games = _resampled(scores, repetitions)
-    pooled, weights = np.hstack(games), _run_weights(games)
-    fractions = [((pooled > threshold) @ weights).round(12) for threshold in np.ravel(thresholds)]
+    fractions = [
+        np.mean([(runs > threshold).mean(axis=1) for runs in games], axis=0)
+        for threshold in np.ravel(thresholds)
+    ]
     return _estimate(np.transpose(fractions), scores)
 
 
