@@ -23,7 +23,6 @@ from agents.backend.stopwatch import Stopwatch
 from agents.changes import Changes, mark_of
 from agents.core import contract, weights
 from agents.core.acting import FIXED_KEY, Policy, TimeStep
-from agents.core.chunks import Chunk, CompiledStep, Limits
 from agents.core.core import Core
 from agents.core.evaluator import Evaluator
 from agents.core.executor import Executor
@@ -131,6 +130,10 @@ class BaseAgent(abc.ABC):
         """The number that `act` is given at this agent step. The host works it out."""
         return 0.0
 
+    def exploration_rates(self, steps: range, training: bool) -> npt.ArrayLike:
+        """`exploration` at each of these agent steps, which are those of a chunk."""
+        return [self.exploration(step, training) for step in steps]
+
     def state_values(self, outputs: Any) -> jax.Array:
         """The values [B] of states, from the extras that `act` returned for them."""
         raise SettingError(f"{type(self).__name__} must define state_values.")
@@ -191,8 +194,7 @@ class BaseAgent(abc.ABC):
         self.eval_mode = self.was_loaded = self._is_offline = self._is_stale = False
         self._has_finished_returns = False  # Whether its dataset holds Dopamine 4.1's transitions.
         self._scope, self._transformation = gin_state.Snapshot().in_force, self.optimizer()
-        # A user's subclass may build its seed into its loss, so it traces programs of its own.
-        self._shared = sharing.current() if type(self).__module__.startswith("agents.") else None
+        self._shared = sharing.current() if self.shares_programs else None
         self._create_networks()
 
         core = self._create_core()
@@ -202,10 +204,10 @@ class BaseAgent(abc.ABC):
         learner = self._initialise(self._key(Stream.LEARNER))
         num_weights = sum(array.size for array in jax.tree.leaves(learner.params))
         self._compiler = dataclasses.replace(xla.gpu_options(), num_weights=num_weights)
-        feed = Feed(lambda step: self.exploration(step, True))
+        feed = Feed(lambda steps: self.exploration_rates(steps, True))
         arguments = (learner, self._key(Stream.TRAINING_ACTOR), feed, self.new_replay)
         executor = Executor(self._programs(core, learner), *arguments)
-        feed = Feed(lambda step: self.exploration(step, False))
+        feed = Feed(lambda steps: self.exploration_rates(steps, False))
         self._evaluator = Evaluator(executor, self._key(Stream.EVALUATION_ACTOR), feed)
         self._executor = executor
 
@@ -260,7 +262,8 @@ class BaseAgent(abc.ABC):
         )
 
     def _programs(self, core: Core[Any], learner: LearnerState) -> Programs:
-        key = (type(core.store), core.schedule, self._has_finished_returns, *self.frozen_layers)
+        store = (type(core.store), core.store.holds_rows)
+        key: Any = (*store, core.schedule, self._has_finished_returns, *self.frozen_layers)
         return sharing.once(
             self._shared, key, lambda: Programs(core, self._compiler, self._scope, learner)
         )
@@ -394,7 +397,7 @@ class BaseAgent(abc.ABC):
     def batch_act(self, observations: Any) -> Any:
         """Chooses actions [N, ...] for the observations of N environments."""
         frames = self.spaces.frames(observations)
-        actions = (self.evaluator if self.eval_mode else self._trainer_for(frames)).act(frames)
+        actions = self.player_of(frames).act(frames)
         return actions.astype(np.int64) if self.num_actions else weights.on_host(actions)
 
     def batch_observe(
@@ -410,8 +413,13 @@ class BaseAgent(abc.ABC):
             self._executor.observe(seen)
 
     @property
+    def shares_programs(self) -> bool:
+        """Whether the seeds of a pack can. A user's subclass may build its seed into its loss."""
+        return type(self).__module__.startswith("agents.")
+
+    @property
     def plays_chunks(self) -> bool:
-        """Whether `play_chunk` can stand in for `batch_act` and `batch_observe`.
+        """Whether chunks can stand in for `batch_act` and `batch_observe`.
 
         A chunk would skip a subclass's own. With overlap the host must step the emulators.
         """
@@ -421,13 +429,9 @@ class BaseAgent(abc.ABC):
         )
         return is_stock and (self.eval_mode or not self._schedule(offline=False).overlap)
 
-    def play_chunk(
-        self, observations: Any, env_step: CompiledStep, env_state: Any, limits: Limits
-    ) -> Chunk:
-        """As `batch_act` and `batch_observe` for many steps, in one dispatch."""
-        frames = self.spaces.frames(observations)
-        player = self.evaluator if self.eval_mode else self._trainer_for(frames)
-        return player.play(frames, env_step, env_state, limits)
+    def player_of(self, frames: Any) -> Executor | Evaluator:
+        """The part whose `play` takes a chunk of steps from `frames` [N, ...], in this mode."""
+        return self.evaluator if self.eval_mode else self._trainer_for(frames)
 
     def _trainer_for(self, frames: Any) -> Executor:
         """The executor, set up to train on as many environments as `frames` come from."""

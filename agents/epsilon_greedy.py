@@ -8,10 +8,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
 
 from agents import spaces
 from agents.agent import BaseAgent
-from agents.exploration import linearly_decaying_epsilon
+from agents.backend import loops
+from agents.exploration import linearly_decaying_epsilon, takes_arrays
 from agents.settings import Count, Fraction
 
 
@@ -42,7 +45,7 @@ class EpsilonGreedyAgent(BaseAgent):
         """From outputs [B, *output_shape] to the actions [B] of steps that do not explore."""
         return self.q_values(outputs).argmax(axis=-1)
 
-    def exploration(self, step: int, training: bool) -> float:
+    def exploration(self, step: Any, training: bool) -> Any:
         if not training:
             return self.epsilon_eval
         schedule = self.epsilon_fn
@@ -52,6 +55,13 @@ class EpsilonGreedyAgent(BaseAgent):
             schedule = inspect.unwrap(schedule)
         warmup = getattr(self, "min_replay_history", 0)
         return schedule(self.epsilon_decay_period, step, warmup, self.epsilon_train)
+
+    def exploration_rates(self, steps: range, training: bool) -> npt.ArrayLike:
+        """The schedules that ship take all the steps of a chunk as one array."""
+        is_stock = getattr(self.exploration, "__func__", None) is EpsilonGreedyAgent.exploration
+        if is_stock and len(steps) > 1 and (not training or takes_arrays(self.epsilon_fn)):
+            return self.exploration(np.arange(steps.start, steps.stop, steps.step), training)
+        return super().exploration_rates(steps, training)
 
     def act(
         self,
@@ -78,4 +88,4 @@ class EpsilonGreedyAgent(BaseAgent):
             actions, outputs = choose()
             return actions, carry, outputs
         # A warm-up is all random, and need not pay for the network.
-        return jax.lax.cond(explores.all(), lambda: random_actions, lambda: choose()[0]), carry, ()
+        return loops.skipped_unless(~explores.all(), lambda: choose()[0], random_actions), carry, ()

@@ -12,6 +12,7 @@ from agents.core.update import steps_ahead
 from agents.protocols import RolloutBatch
 from agents.settings import Fraction, PositiveCount
 from agents.stores.rollout import Rollout
+from agents.stores.row_ring import RowRing
 from agents.stores.window import Window
 from replay.circular_replay_buffer import ReplayBuffer
 from replay.errors import SettingError
@@ -74,6 +75,7 @@ class RolloutAgent(BaseAgent):
             trace_lambda=self.trace_lambda,
             state_values=self.state_values,
             learning_rewards=self.learning_rewards,
+            recent=RowRing(self.stack_size or 1) if self.replay_location == "device" else None,
         )
 
     def _create_replay(self, **layout: Any) -> ReplayBuffer:

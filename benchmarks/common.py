@@ -50,7 +50,9 @@ class Training:
         plan = Plan(**gin.get_bindings("Runner"))
         envs = EnvFactory(plan.create_environment_fn)
         self.agent = create_agent(envs, num_envs=self.num_envs, seed=seed)
-        if plan.replay_location == "device":
+        if plan.replay_location == "device" and (
+            envs.is_jax or issubclass(agent_type, ReplayAgent)
+        ):
             self.agent.replay_location = "device"
         self._phase = PlayedPhase(
             "train", envs, self.num_envs, self.agent, plan, ExactTrainingSteps

@@ -1,9 +1,10 @@
 """Eight seeds in one process: beside eight bare emulators, and beside one seed after another.
 
-python -m benchmarks.packs [emulators] [vmap] [rainbow_cartpole] [rainbow]
+python -m benchmarks.packs [memory] [emulators] [vmap] [rainbow_cartpole] [rainbow]
 """
 
 import concurrent.futures
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,12 @@ from benchmarks.common import (
 from benchmarks.host_share import FRAME_SIZE, TINY
 
 SEEDS, TURNS = 8, 3
+_CACHE = "JAX_COMPILATION_CACHE_DIR"
+MEMORY_CASES = (
+    ("dqn_minatar", 4, False, 3_000),
+    ("dqn_minatar", 4, True, 3_000),
+    ("pqn_minatar", 8, False, 50_000),
+)
 SHORTENED = {
     "rainbow_cartpole": ["Runner.num_iterations = 5"],
     "rainbow": [
@@ -82,7 +89,31 @@ def vmap_beside_a_loop(preset: str) -> str:
     return spread([ratio() for _ in range(8)][1:])  # The first compiles.
 
 
-def rows(names: Sequence[str] = ("emulators", "vmap", *SHORTENED)) -> Iterator[Row]:
+def memory(preset: str, seeds: int, batch_seeds: bool, steps: int) -> Row:
+    """A pack's peak memory in two iterations with a cold cache, beside what `--dry_run` expects."""
+    with tempfile.TemporaryDirectory() as folder:
+        bindings = [
+            "num_iterations = 2",
+            f"training_steps = {steps}",
+            f"batch_seeds = {batch_seeds}",
+        ]
+        flags = [f"--gin_files={preset}.gin", f"--base_dir={folder}/pack", f"--seeds=1-{seeds}"]
+        flags += [f"--gin_bindings=Runner.{binding}" for binding in bindings]
+        preview, run = (
+            in_new_process(
+                "-m", "runner.train", *flags, *more, env={_CACHE: f"{folder}/{len(more)}"}
+            )
+            for more in (["--dry_run"], [])
+        )
+    number, unit = re.findall(r"Expected memory: ([\d.]+) (\w)B", preview.output)[0]
+    expected = float(number) * {"M": 1e6, "G": 1e9}[unit]
+    figure = f"{run.peak_bytes / 1e9:.2f} GB: {run.peak_bytes / expected:.2f} of {number} {unit}B"
+    return f"Peak memory of {seeds} seeds of `{preset}.gin`{', batched' * batch_seeds}", figure
+
+
+def rows(names: Sequence[str] = ("memory", "emulators", "vmap", *SHORTENED)) -> Iterator[Row]:
+    if "memory" in names:
+        yield from (memory(*case) for case in MEMORY_CASES)
     if "emulators" in names:
         ours = Seeds("rainbow.gin", *TINY, "Runner.replay_location = 'device'")
         ours.play(8_000)

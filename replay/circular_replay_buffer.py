@@ -145,6 +145,11 @@ class ReplayBuffer:
         finally:  # A value that does not fit may follow rows that were written.
             self._count_rows()
 
+    def add_rows(self, columns: Sequence[np.ndarray], kinds: np.ndarray, added: np.ndarray) -> None:
+        """Appends the rows of a copy on a device. See `RowStore.add_rows`."""
+        self._row_store.add_rows(columns, kinds, added)
+        self._count_rows()
+
     def truncate(self, final_observation: npt.ArrayLike, *, stream: int = 0) -> None:
         """Ends the stream's episode, if one is under way, without making it terminal."""
         self._row_store.truncate(final_observation, stream)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from agents.core.episodes import EndedEpisodes, RunningEpisodes
 from replay.disk.storage import PathLike
 from runner.envs.vector import VectorEnv
 from runner.evaluation import batch_run_evaluation_episodes, evaluation_rule, summarise
@@ -110,7 +111,7 @@ def train_agent_batch_with_evaluation(
 class _Progress:
     """The loop's stop rule, which counts steps and keeps the recent returns."""
 
-    evaluates = awaits_an_end = False
+    evaluates, ends_left = False, np.inf
 
     def __init__(self, start: int, stop: int, window: int) -> None:
         self.t = start
@@ -126,16 +127,11 @@ class _Progress:
     def steps_left(self, num_envs: int) -> float:
         return self._stop - self.t
 
-    def record(
-        self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray, steps: int
-    ) -> None:
+    def record(self, ended: EndedEpisodes, running: RunningEpisodes, steps: int) -> None:
         self.t += steps
-        self.episodes += int(ended.sum())
-        self._recent.extend(returns[ended])
-        self._since_taken.extend(returns[ended])
-
-    def record_infos(self, infos: object) -> None:
-        """Batch training logs no infos."""
+        self.episodes += len(ended.returns)
+        self._recent.extend(ended.returns)
+        self._since_taken.extend(ended.returns)
 
     def take_returns(self) -> list[float]:
         """The returns of the episodes that have ended since the last call."""

@@ -7,7 +7,6 @@ Example:
 
 import contextlib
 import hashlib
-import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -71,10 +70,8 @@ def _collect(options: flags.FlagValues) -> None:
         }
         cap = envs.episode_cap(flag_bindings.runner_setting("max_steps_per_episode"))
         played = Collection(out, agent, envs, options.num_envs, cap, origin).collect(options.steps)
-    episodes = console.counted(len(played.returns), "whole episode")
-    score = (
-        f", with a mean return of {statistics.fmean(played.returns):.2f}" if played.returns else ""
-    )
+    episodes, mean = console.counted(played.num_episodes, "whole episode"), played.average_return()
+    score = "" if mean is None else f", with a mean return of {mean:.2f}"
     console.say(f"{out} has {played.steps:,} steps of {envs.task}, and {episodes}{score}.")
 
 

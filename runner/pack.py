@@ -1,7 +1,8 @@
 """Several seeds of one run, trained at once in one process.
 
-They share the traced and compiled programs, and nothing else. Each has a thread, so one's emulators
-and Python run while the device works for another. A seed computes just what it would alone.
+They share the traced and compiled programs. Each has a thread, so one's emulators and Python run
+while the device works for another, and a seed computes just what it would alone. In a batch, the
+threads meet for each chunk, which the device then plays for all of them at once.
 """
 
 import contextvars
@@ -13,14 +14,15 @@ from pathlib import Path
 import jax
 
 from agents.backend import sharing
+from agents.backend.seed_batch import Lane, SeedBatch
 from replay.disk.storage import PathLike
 from replay.errors import SettingError, UserError
 from runner.config import allowed_changes, bindings, flag_bindings
 from runner.output import console
 from runner.run_experiment import Runner, create_runner
-from runner.runs.run_directory import seed_folder
+from runner.runs.run_directory import RunDirectory, seed_folder
 from runner.training.signals import StopSignals
-from runner.training.start import replay_location
+from runner.training.start import batching, replay_location
 
 _JOIN_SECONDS = 0.1  # Python handles a signal only while the main thread runs.
 
@@ -59,8 +61,8 @@ class Pack:
                         shared.clear()
                     continue
                 if len(self.runners) == 1:
-                    self._needs = self.runners[0].needs
-                    self._require_room(len(seeds))
+                    self._plan_batch(seeds)
+                    self._require_room(len(self._lanes or seeds))
                 _require_same_settings(self.runners[0], self.runners[-1])
         if not self.runners:
             raise self._refused[seeds[0]]
@@ -69,24 +71,42 @@ class Pack:
             if len(seeds) > 1 and runner.is_atari and jax.default_backend() != "cpu":
                 runner.plan = dataclasses.replace(runner.plan, chunk_steps=0)
 
+    def _plan_batch(self, seeds: Sequence[int]) -> None:
+        """Settles the seed in each lane of the batch, or no lanes if the seeds are no batch."""
+        first, self._lanes = self.runners[0], list[int]()
+        if first.batches_seeds:
+            lanes = batching.lanes(seeds, [RunDirectory(self.root / seed_folder(s)) for s in seeds])
+            self._lanes = lanes if len(lanes) > 1 else []
+        elif first.batch_seeds:
+            console.warn(f"Runner.batch_seeds has no effect: {first.batch_obstacle}.")
+        self._needs = first.needs_in_pack if self._lanes else first.needs
+
     def preview(self) -> str:
         """The resolved config, and the memory and disk that the pack is expected to need."""
         self._raise_any(self._refused)
         seeds = ", ".join(str(runner.seed) for runner in self.runners)
-        lines = [f"# Directory: {self.root}", f"# Seeds: {seeds}"]
+        lines = [
+            f"# Directory: {self.root}",
+            f"# Seeds: {seeds}{', in one batch' * bool(self._lanes)}",
+        ]
         return "\n".join(
-            [self.runners[0].settings_text(), *lines, self._needs.text(len(self.runners))]
+            [
+                self.runners[0].settings_text(),
+                *lines,
+                self._needs.text(len(self._lanes or self.runners)),
+            ]
         )
 
     @console.surviving_closed_streams()
     def run_experiment(self) -> None:
         """Trains every seed. One that fails stops alone, and its error is raised at the end."""
-        if not replay_location.reserve(len(self.runners) * self._needs.device):
+        if not replay_location.reserve(self._needs.device, len(self._lanes or self.runners)):
             raise SettingError(
                 "Other processes hold the device's memory that these seeds need. Wait for them, "
                 "or train fewer seeds at once."
             )
         failures = self.failures = {}
+        batch = SeedBatch(self._lanes, [r.seed for r in self.runners]) if self._lanes else None
 
         def fail(seed: int, error: BaseException) -> None:
             failures[seed] = error
@@ -94,11 +114,16 @@ class Pack:
                 console.say(f"Seed {seed}: It has stopped: {_wording(error)}")
 
         def train(runner: Runner) -> None:
+            lane = Lane(batch, batch.seeds.index(runner.seed)) if batch else None
             try:
                 with console.labelled(f"Seed {runner.seed}"):
-                    runner.train(signals)
+                    runner.train(signals, lane)
             except BaseException as error:
                 fail(runner.seed, error)
+            finally:
+                if lane:
+                    lane.batch.leave(lane.index)
+                    runner.agent.executor.lane = None
 
         for seed, refusal in self._refused.items():
             fail(seed, refusal)

@@ -1,11 +1,16 @@
 """Settings of the whole process that suit training. Importing or building an agent changes none."""
 
+import functools
 import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import jax
 import platformdirs
+from jax._src import compilation_cache
 
-from agents.backend import allocator
+from agents.backend import allocator, random_bits
 
 _OPT_OUT = "LEVODOPA_KEEP_PROCESS"
 
@@ -21,7 +26,28 @@ def prepare_process() -> None:
     # By default JAX takes 75% of a GPU when it first uses it, and leaves none for a second run.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     allocator.keep_freed_memory()
+    random_bits.shorten_on_cpu()
+    # XLA's cache of tuned kernels ignores whether they must be deterministic. After one run with
+    # gpu_options.deterministic = False, it would keep later runs from resuming exactly.
+    if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+    if not isinstance(read := compilation_cache.get_executable_and_time, functools.partial):
+        compilation_cache.get_executable_and_time = functools.partial(_read_or_remove, read)
     if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = platformdirs.user_cache_path("levodopa") / "xla"
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def _read_or_remove(read: Callable[..., Any], key: str, *arguments: Any, **options: Any) -> Any:
+    """Reads a compiled program from JAX's cache, or removes it if it is damaged.
+
+    JAX writes an entry in place and never replaces one, so an entry that a full disk cut short
+    would be compiled again by every later run.
+    """
+    try:
+        return read(key, *arguments, **options)
+    except Exception:
+        for path in Path(jax.config.values["jax_compilation_cache_dir"]).glob(f"{key}-*"):
+            path.unlink(missing_ok=True)
+        raise

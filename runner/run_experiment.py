@@ -10,6 +10,7 @@ from typing import Any
 from agents import OffPolicyAgent
 from agents.agent import BaseAgent
 from agents.backend import sharing
+from agents.backend.seed_batch import Lane
 from agents.interventions import intervener
 from agents.settings import configurable
 from replay.disk.storage import PathLike, Tree
@@ -33,7 +34,7 @@ from runner.training import offline, resources
 from runner.training.curriculum import Curriculum
 from runner.training.signals import StopSignals
 from runner.training.sinks import wandb_sink
-from runner.training.start import learning_rate, replay_location, support, warm_start
+from runner.training.start import batching, learning_rate, replay_location, support, warm_start
 from runner.training.start.fork import Fork, require_forked_from
 from runner.training.trainer import Trainer
 
@@ -192,12 +193,17 @@ class Runner:
         with StopSignals() as signals, self.bindings.in_force():
             self.train(signals)
 
-    def train(self, signals: StopSignals) -> None:
-        """`run_experiment` for a caller that handles signals, and has the bindings in force."""
-        directory, description = self._directory, self._description()
+    def train(self, signals: StopSignals, lane: Lane | None = None) -> None:
+        """`run_experiment` for a caller that handles signals, and has the bindings in force.
+
+        With a `lane`, the run's chunks are part of that batch of seeds.
+        """
+        directory, batch = self._directory, lane.batch.seeds if lane else None
+        description = self._description() | {"batch": batch}
         with writing_to(directory.root) as hold, trust.code_of_stored_runs():
             directory.require_same_run(self.config)  # Another process may have got here first.
             self._prepare_agent()
+            self.agent.executor.lane = lane
             if not directory.run_json.exists():
                 directory.describe(description, self.config)
             hold.watch(directory.run_json.name)  # `rm -r run/*` leaves the folder and its lock.
@@ -211,7 +217,12 @@ class Runner:
             trust.remember(self._sources.values())
             with contextlib.closing(self._create_trainer()) as trainer:
                 trainer.resume_or_start()
-                placed = {"replay_location": self._placement.location}
+                placed: Tree = {"replay_location": self._placement.location}
+                if not trainer.finished and (
+                    news := batching.change(directory.description(), batch)
+                ):
+                    console.warn(f"The run may differ from an unbroken one: {news}.")
+                    placed["batch"] = batch
                 directory.describe(directory.description() | placed, self.config)
                 trainer.run(signals)
         iterations = console.counted(len(trainer.history), "iteration")
@@ -234,9 +245,28 @@ class Runner:
         return replay_location.with_placement(self._needs, self._placement, self.agent)
 
     @property
+    def needs_in_pack(self) -> resources.Needs:
+        copies = 2 if self.batches_seeds else 1
+        return replay_location.with_placement(self._needs, self._placement, self.agent, copies)
+
+    @property
     def ring_bytes(self) -> int:
-        """The bytes that the replay would take on an accelerator, even if this machine has none."""
-        return replay_location.wanted_bytes(self.plan, self.agent)
+        """The bytes that a pack's seed would have for its replay on an accelerator."""
+        copies = 1 if self.batch_obstacle or self.plan.batch_seeds is False else 2
+        return copies * replay_location.wanted_bytes(
+            self.plan, self.agent, is_jax=self._envs.is_jax
+        )
+
+    @property
+    def batch_obstacle(self) -> str | None:
+        """Why a pack of such runs cannot be one batch, or None if it can."""
+        is_jax = all(stage.training.is_jax for stage in self._curriculum.stages)
+        is_on_device = self._placement.location == "device"
+        return batching.obstacle(self.plan, self.agent, is_jax=is_jax, is_on_device=is_on_device)
+
+    @property
+    def batches_seeds(self) -> bool:
+        return batching.is_wanted(self.plan) and not self.batch_obstacle
 
     def settings_text(self) -> str:
         return f"{self.config.text()}\n# Batches: {self._placement.wording}"

@@ -4,10 +4,9 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from agents import spaces
@@ -15,8 +14,6 @@ from agents.changes import Changes
 from agents.settings import configurable
 
 CHUNK_STATES = 64
-
-_T = TypeVar("_T")
 
 _CPU_OPTIONS = {
     # In JAX 0.10 these fusions make convolutions on a CPU about half as fast.
@@ -74,11 +71,6 @@ def in_chunks(function: Callable[..., Any], params: Any, states: Any) -> Any:
     pieces = (jax.tree.map(operator.itemgetter(slice(i, i + CHUNK_STATES)), states) for i in starts)
     chunks = [function(params, piece) for piece in pieces]
     return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
-
-
-def when(condition: jax.Array, change: Callable[[_T], _T], state: _T) -> _T:
-    """`change(state)` if `condition` holds. A loop works in place, where `lax.cond` may copy."""
-    return jax.lax.fori_loop(0, condition.astype(jnp.int32), lambda _, s: change(s), state)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from agents import spaces
-from agents.backend.xla import when
+from agents.backend import loops
 from agents.core.acting import FIXED_KEY, Policy, TimeStep
 from agents.core.schedule import Schedule
 from agents.core.state import MOST_STEPS, Clock, Counters, State, Sums
@@ -26,7 +26,10 @@ _STORE_KEY, _AUXILIARY_WEIGHTS = 2**31 - 1, 2**31 - 3
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Core(Generic[_S]):
-    """Where the host draws the batches, it keeps the schedule too, and calls `train` directly."""
+    """An agent as pure functions of its `State`: they store steps, and make the updates due.
+
+    With a `Staged` store the host draws the batches and keeps the schedule, and calls only `train`.
+    """
 
     policy: Policy  # For training.
     update: Update
@@ -66,12 +69,14 @@ class Core(Generic[_S]):
         """The transitions of windows that the host has read, for diagnostics and interventions."""
         return self.update.algorithm.transitions(self._for_learning(Window.of(rows)))
 
-    def observe(self: "Core[DeviceStore]", state: State, seen: TimeStep) -> State:
-        """Stores the step that the actor's last actions made."""
+    def observe(
+        self: "Core[DeviceStore]", state: State, seen: TimeStep, active: Any = True
+    ) -> State:
+        """Stores the step that the actor's last actions made. See `loops` for `active`."""
         actor = state.actor
         step = Step(actor.stacks, actor.action, *seen[1:], actor.extras)
-        store = self.store.add(state.store, step, self._successor(state, seen))
-        clock = state.clock.after(len(seen.reward))
+        store = self.store.add(state.store, step, self._successor(state, seen), active)
+        clock = state.clock.after(len(seen.reward) * active)
         return state._replace(
             store=store, clock=clock._replace(steps=jnp.minimum(clock.steps, MOST_STEPS))
         )
@@ -83,29 +88,57 @@ class Core(Generic[_S]):
 
     def learn(self: "Core[DeviceStore]", state: State, allowed: Any = True) -> State:
         """Makes the updates and target copies that are due, in the order of their steps."""
-        period = min(self.schedule.period, MOST_STEPS)
-        copy_period = min(self.schedule.copy_period or MOST_STEPS, MOST_STEPS)
+        updates = loops.repeated(None, self.update_is_due, self.make_update)
+        return jax.lax.while_loop(
+            lambda state: allowed & self.is_due(state),
+            lambda state: self.copy_if_due(updates(state)),
+            state,
+        )
 
-        def is_due(state: State) -> jax.Array:
-            _, until_update, until_copy = state.clock
-            can_update = (until_update <= 0) & self.store.can_draw(state.store)
-            is_ready = jnp.where(until_update <= until_copy, can_update, until_copy <= 0)
-            return allowed & is_ready & (state.counters.diverged_at == 0)
+    def is_due(self: "Core[DeviceStore]", state: State) -> jax.Array:
+        """Whether an update or a copy to the target network is due, and can be made."""
+        return self.update_is_due(state) | self._copy_is_due(state)
 
-        def next_event(state: State) -> State:
-            steps, until_update, until_copy = state.clock
-            updates = until_update <= until_copy
-            key = jax.random.fold_in(state.learner.key, _STORE_KEY)
-            store, plan = self.store.prepare(state.store, key)
-            draws, train = updates * self.schedule.draws, functools.partial(self._train_on, plan)
-            state = jax.lax.fori_loop(0, draws, train, state._replace(store=store))
-            until_update += updates * period
-            if self.schedule.copy_period is None:
-                return state._replace(clock=Clock(steps, until_update, until_update))
-            clock = Clock(steps, until_update, until_copy + ~updates * copy_period)
-            return when(~updates, _copy_target, state)._replace(clock=clock)
+    def update_is_due(self: "Core[DeviceStore]", state: State) -> jax.Array:
+        _, until_update, until_copy = state.clock
+        is_next = (until_update <= jnp.minimum(until_copy, 0)) & (state.counters.diverged_at == 0)
+        return is_next & self.store.can_draw(state.store)
 
-        return jax.lax.while_loop(is_due, next_event, state)
+    def make_update(self: "Core[DeviceStore]", state: State, active: Any = True) -> State:
+        """Trains on all the draws that fall due at one step. See `loops` for `active`."""
+        key = jax.random.fold_in(state.learner.key, _STORE_KEY)
+        store, plan = self.store.prepare(state.store, key, active)
+        train, new = functools.partial(self._train_on, plan, active), state._replace(store=store)
+        draws = self.schedule.draws
+        new = jax.lax.fori_loop(0, draws, train, new) if draws > 1 else train(jnp.int32(0), new)
+        steps, until_update, until_copy = state.clock
+        until_update += min(self.schedule.period, MOST_STEPS)
+        clock = Clock(
+            steps, until_update, until_copy if self.schedule.copy_period else until_update
+        )
+        learner, clock, counters, metrics = loops.select(
+            active,
+            (new.learner, clock, new.counters, new.metrics),
+            (state.learner, state.clock, state.counters, state.metrics),
+        )
+        return State(learner, state.actor, new.store, clock, counters, metrics)
+
+    def copy_if_due(self, state: State, *, by_select: bool = False) -> State:
+        """Copies the weights to the target network. `by_select` needs no test, but reads both."""
+        if not (period := self.schedule.copy_period):
+            return state
+        is_due, (params, target, *_), clock = self._copy_is_due(state), state.learner, state.clock
+        if by_select:
+            target = loops.select(is_due, params, target)
+        else:
+            target = loops.when(is_due, lambda _: params, target)
+        clock = clock._replace(until_copy=clock.until_copy + is_due * min(period, MOST_STEPS))
+        return state._replace(learner=state.learner._replace(target_params=target), clock=clock)
+
+    def _copy_is_due(self, state: State) -> Any:
+        _, until_update, until_copy = state.clock
+        is_next = (until_copy < jnp.minimum(until_update, 1)) & (state.counters.diverged_at == 0)
+        return is_next & bool(self.schedule.copy_period)
 
     def train(
         self, learner: LearnerState, counters: Counters, metrics: Sums, draw: Draw
@@ -121,14 +154,16 @@ class Core(Generic[_S]):
         counters = counters.after(losses.metrics["loss"])
         return learner, counters, metrics.after(losses.metrics), losses.per_sample
 
-    def _train_on(self: "Core[DeviceStore]", plan: Any, index: jax.Array, state: State) -> State:
+    def _train_on(
+        self: "Core[DeviceStore]", plan: Any, active: Any, index: jax.Array, state: State
+    ) -> State:
         draw = self.store.draw(
             state.store, plan, index, state.clock.steps + state.clock.until_update
         )
         learner, counters, metrics, losses = self.train(
             state.learner, state.counters, state.metrics, draw
         )
-        store = self.store.prioritize(state.store, draw.indices, losses)
+        store = self.store.prioritize(state.store, draw.indices, losses, active)
         return State(learner, state.actor, store, state.clock, counters, metrics)
 
     def _sample(self, window: Window, weights: Any, updates: Any, annealed_for: Any) -> Sample:
@@ -145,7 +180,3 @@ class Core(Generic[_S]):
         params = state.learner.params
         value = functools.partial(self.policy.value, params, state.actor, seen.observation)
         return Successor(seen.observation, value)
-
-
-def _copy_target(state: State) -> State:
-    return state._replace(learner=state.learner._replace(target_params=state.learner.params))

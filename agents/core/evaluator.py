@@ -6,9 +6,9 @@ import numpy as np
 
 from agents import spaces
 from agents.backend import packing
-from agents.core.chunks import Chunk, CompiledStep, Limits
+from agents.core.chunks import Chunk, ChunkSpec, Player
 from agents.core.executor import Executor
-from agents.core.feed import Feed, actor_for, load_actor, saved_actor
+from agents.core.feed import Feed, actor_for, batched_call, load_actor, saved_actor
 from agents.core.state import ActorState
 from replay.disk.storage import Tree
 
@@ -26,11 +26,23 @@ class Evaluator:
         self.actor, result = self._executor.programs.act(False, params, self.actor, message, None)
         return packing.fetch(result)[0]
 
-    def play(self, frames: Any, env_step: CompiledStep, env_state: Any, limits: Limits) -> Chunk:
+    def play(self, frames: Any, spec: ChunkSpec) -> Chunk:
         """Plays a chunk of steps from `frames`, in one dispatch."""
-        arguments = (self._see(frames), self.actor, self.feed.request(env_state, limits, 0))
-        self.actor, result = self._executor.programs.play(False, env_step, *arguments)
-        return self.feed.receive(result)
+        params, programs, is_pure = (
+            self._see(frames),
+            self._executor.programs,
+            spec.env_step.is_pure,
+        )
+        lane = self._executor.lane if is_pure else None
+        layout = (self.feed.num_envs, spec.returns_steps or not is_pure, bool(lane))
+        player = Player(spec.env_step, programs.policies[False], None, *layout)
+        arguments = (self.actor, params, spec.env_state, self.feed.request(player, spec, 0))
+        if lane:
+            call = batched_call(programs, player, arguments, 0)
+            self.actor, env_state, result = lane.batch.run(lane.index, call)
+        else:
+            self.actor, env_state, result = programs.play(player, *arguments)
+        return Chunk(self.feed.receive(result), env_state, call.seconds if lane else None)
 
     def save(self) -> Tree:
         return saved_actor(self.actor, self.feed)

@@ -10,12 +10,13 @@ import numpy as np
 from agents import spaces
 from agents.backend import packing
 from agents.backend.packing import Packed
+from agents.backend.seed_batch import Lane
 from agents.backend.stopwatch import Stopwatch
 from agents.core import weights
 from agents.core.acting import TimeStep
-from agents.core.chunks import Chunk, CompiledStep, Limits
+from agents.core.chunks import Chunk, ChunkSpec, Player
 from agents.core.core import Core
-from agents.core.feed import Feed, actor_for, load_actor, saved_actor
+from agents.core.feed import Feed, actor_for, batched_call, load_actor, saved_actor
 from agents.core.programs import Message, Programs
 from agents.core.state import MOST_STEPS, ActorState, Clock, Counters, State, Sums
 from agents.protocols import LearnerState
@@ -41,11 +42,12 @@ class DivergenceError(UserError, FloatingPointError):
 
 
 class Executor:
-    """Trains. Every step also goes to the host's replay, which is what a save writes.
+    """The owner of an agent's `State`, which it advances by dispatching the core's programs.
 
     With a store on the device, a single step is one transfer, two dispatches and one fetch, a
     chunk is one of each, and the device decides when to update. With a `Staged` store, the host
-    decides, draws each batch and sends it.
+    decides, draws each batch and sends it. A save writes the host's replay. That gets every step at
+    once, except those of chunks in a JAX environment, which it gets in bulk when it is read.
     """
 
     def __init__(
@@ -61,8 +63,11 @@ class Executor:
         self.replay_start = 0  # The step at which the replay was last empty.
         self.dataset: FixedReplayBuffer | None = None  # Offline, batches are drawn from this.
         self.initial_shapes = jax.eval_shape(lambda: learner)  # Those that a save must fit.
+        self.lane: Lane | None = None  # Its place in a batch of seeds, where its chunks then run.
         self._create_replay = create_replay
         self._buffer: ReplayBuffer | None = None
+        # While the device holds rows that the host's replay lacks: the counts [N] that both had.
+        self._shared_rows: np.ndarray | None = None
         # With overlap, a step waits to be stored until the next actions have been dispatched.
         self._waiting: tuple[ActorState, TimeStep, Packed[Message]] | None = None
         counters = Counters(*map(jnp.array, np.zeros(3, np.int32)))
@@ -85,9 +90,10 @@ class Executor:
 
     @property
     def replay(self) -> ReplayBuffer:
-        """The host's replay. It is made on first use, so that evaluation does not pay for it."""
+        """The host's replay, with every step so far. Evaluation does not pay for making it."""
         if self._buffer is None:
             self._buffer = self._create_replay()
+        self._fetch_rows()
         return self._buffer
 
     # Changes from outside.
@@ -146,6 +152,7 @@ class Executor:
 
     def act(self, frames: Any) -> Any:
         """Chooses actions [N, ...] for frames [N, ...]."""
+        self._fetch_rows()
         with self.stopwatch("acting"):
             self._see(frames)
             feed, state, overlap = self.feed, self.state, self.core.schedule.overlap
@@ -185,31 +192,54 @@ class Executor:
         if not self._is_staged or self._learn_on_host():
             self._wait_for_updates()
 
-    def play(self, frames: Any, env_step: CompiledStep, env_state: Any, limits: Limits) -> Chunk:
+    def play(self, frames: Any, spec: ChunkSpec) -> Chunk:
         """As `act` and `observe` for a chunk of steps from `frames`, in one dispatch."""
         with self.stopwatch("chunk"):
-            self._see(frames)
-            # The host needs a turn at each of its updates and copies. On the device, steps
-            # become far slower at the first update, and the runner sizes chunks by the clock.
-            until = self.first_update_step - self.steps
-            if self._is_staged or until > 0:
-                until = min(self.state.clock[1:]) if self._is_staged else until
-                length = max(-(-until // self.feed.num_envs), 1)
-                limits = limits._replace(length=min(limits.length, length))
-            request = self.feed.request(env_state, limits, self.steps)
-            if self._is_staged:
-                arguments = (self.acting_params, self.state.actor, request)
-                actor, result = self.programs.play(True, env_step, *arguments)
-                self.state = self.state._replace(actor=actor)
+            player, arguments = self.prepare_chunk(frames, spec)
+            seconds = None
+            if self.lane and player.is_batched:
+                call = batched_call(self.programs, player, arguments, self.steps)
+                state, env_state, result = self.lane.batch.run(self.lane.index, call)
+                seconds = call.seconds
             else:
-                self.state, result = self.programs.play_and_learn(env_step, self.state, request)
-            chunk = self.feed.receive(result)
-        self._record(frames, chunk.played.action, chunk.played.extras, chunk.played.seen)
-        if chunk.has_diverged:
+                state, env_state, result = self.programs.play(player, *arguments)
+            self.state = self.state._replace(actor=state) if self._is_staged else state
+            summary = self.feed.receive(result)
+        if (played := summary.played) and summary.length:
+            self._record(frames, played.action, played.extras, played.seen)
+        else:
+            self.steps += summary.length * self.feed.num_envs
+        if summary.has_diverged:
             self.require_finite_losses()
         if self._is_staged and self._learn_on_host():
             self._wait_for_updates()
-        return chunk
+        return Chunk(summary, env_state, seconds)
+
+    def prepare_chunk(self, frames: Any, spec: ChunkSpec) -> tuple[Player, tuple[Any, ...]]:
+        """A chunk's program and its arguments. Steps stay on the device if nothing needs them."""
+        self._see(frames)
+        core, stays = self.core, spec.env_step.is_pure and self.core.store.holds_rows
+        layout = (self.feed.num_envs, spec.returns_steps or not stays, bool(self.lane and stays))
+        player = Player(spec.env_step, core.policy, None if self._is_staged else core, *layout)
+        if player.returns_steps:
+            self._fetch_rows()
+        elif self._shared_rows is None:
+            self._shared_rows = self._host.buffer.row_counts.copy()
+        request = self.feed.request(player, self._up_to_update(spec), self.steps)
+        agent = (self.state.actor, self.acting_params) if self._is_staged else (self.state, None)
+        return player, (*agent, spec.env_state, request)
+
+    def _up_to_update(self, spec: ChunkSpec) -> ChunkSpec:
+        """Ends a chunk at the host's own updates and copies, and at the device's first update.
+
+        Steps become far slower there, and the runner sizes chunks by the clock.
+        """
+        until = self.first_update_step - self.steps
+        if not self._is_staged and until <= 0:
+            return spec
+        until = min(self.state.clock[1:]) if self._is_staged else until
+        length = min(spec.limits.length, max(-(-until // self.feed.num_envs), 1))
+        return spec._replace(limits=spec.limits._replace(length=length))
 
     def learn_offline(self, steps: int) -> None:
         """Makes the updates that so many agent steps would bring, from `dataset`."""
@@ -268,6 +298,7 @@ class Executor:
             learner, actor, None, self.state.clock, Counters(*map(jnp.array, counts)), metrics
         )
         self.steps, self._buffer, self._waiting = saved["training_steps"], replay, None
+        self._shared_rows = None
         self.feed.exploration_start = saved["exploration_start"]
         # An empty replay is warmed up again.
         self.replay_start = self.steps if replay.is_empty() else saved["replay_start"]
@@ -278,6 +309,7 @@ class Executor:
     def _progress(self) -> tuple[int, Tree]:
         """The step up to which all that was due is done, and what the store saves."""
         self._store_waiting_step()
+        self._fetch_rows()
         state = self.state
         done_by = self.steps + min(min(map(int, state.clock[1:])) - 1, 0)
         return done_by, {} if state.store is None else self.core.store.save(state.store, self._host)
@@ -341,6 +373,12 @@ class Executor:
         self.steps += seen.reward.size
         if self._is_staged:
             self.state = self.state._replace(clock=self.state.clock.after(seen.reward.size))
+
+    def _fetch_rows(self) -> None:
+        """Brings the host's replay up to date with the rows that chunks left on the device."""
+        if (counts := self._shared_rows) is not None:
+            self.core.store.fetch_rows(self.state.store, self._host, counts)
+            self._shared_rows = None
 
     def _dispatch(self, program: Callable[..., State], actor: ActorState, argument: Any) -> None:
         """Runs a program that leaves the actor alone, and writes over the rest of the state."""

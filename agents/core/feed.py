@@ -9,23 +9,29 @@ import numpy as np
 from agents import spaces
 from agents.backend import packing
 from agents.backend.packing import Packed
+from agents.backend.seed_batch import Call
 from agents.core.acting import TimeStep
-from agents.core.chunks import Chunk, Limits, Request
+from agents.core.chunks import MOST_CHUNK_STEPS, ChunkSpec, Player, Request, Summary
+from agents.core.episodes import RunningEpisodes
 from agents.core.programs import Message, Programs
 from agents.core.state import ActorState
 from replay.disk.storage import Tree
 
-_CHUNK_BYTES = 2**22  # The frames of a chunk are fetched whole, however early it ends.
-_CHUNK_STEPS = 128
+# A chunk that returns its steps has room for so many bytes of frames, and for so many steps. All of
+# that is fetched, however early it ends.
+_PLAYED_BYTES, _PLAYED_STEPS = 2**22, 128
 
 
 class Feed:
-    """`exploration` gives the agent's exploration rate after so many agent steps."""
+    """Holds the newest time step on the host, and sends it with the exploration rates to act on it.
+
+    `exploration` gives the agent's rate after each of a range of agent steps.
+    """
 
     latest: TimeStep  # In NumPy arrays. Its frames are those to act on next.
     sent: Packed[Message] | None  # `latest` on the device, once it has been sent.
 
-    def __init__(self, exploration: Callable[[int], float]) -> None:
+    def __init__(self, exploration: Callable[[range], Any]) -> None:
         self._schedule = exploration
         self.exploration_start = 0  # The agent step from which the schedule counts.
         self.start((), np.zeros(0, bool))
@@ -67,7 +73,7 @@ class Feed:
 
     def send(self, agent_steps: int, *, is_new: bool = False) -> Packed[Message]:
         """Sends the latest step. Unless an environment restarts, acting reads the same message."""
-        exploration = np.float32(self._exploration(agent_steps))
+        exploration = np.float32(self._exploration(agent_steps, 1)[0])
         self.sent = packing.send(Message(self.latest, exploration, np.bool_(is_new), np.True_))
         return self.sent
 
@@ -77,25 +83,46 @@ class Feed:
         self.put(self.latest._replace(terminal=no, truncated=no))
         return message
 
-    def request(self, env_state: Any, limits: Limits, agent_steps: int) -> Packed[Request]:
+    def request(self, player: Player, spec: ChunkSpec, agent_steps: int) -> Packed[Request]:
         """Sends the request for a chunk that starts at the latest step."""
-        frame_bytes = sum(frames.nbytes for frames in jax.tree.leaves(self.latest.observation))
-        rates = np.zeros(min(max(_CHUNK_BYTES // frame_bytes, 1), _CHUNK_STEPS), np.float32)
-        length = min(limits.length, len(rates))
-        rates[:length] = [self._exploration(agent_steps + t * self.num_envs) for t in range(length)]
-        limits = limits._replace(length=length).on_device()
-        return packing.send(Request(env_state, self.latest, rates, limits))
+        room, block = MOST_CHUNK_STEPS, player.block_steps or 1
+        if player.returns_steps:
+            frame_bytes = sum(frames.nbytes for frames in jax.tree.leaves(self.latest.observation))
+            room = min(max(_PLAYED_BYTES // frame_bytes, 1), _PLAYED_STEPS)
+        enough = max(min(spec.limits.enough, room) // block, 1) * block
+        length = min(spec.limits.length, enough, room)
+        rates = np.zeros(room, np.float32)
+        rates[:length] = self._exploration(agent_steps, length)
+        limits = spec.limits._replace(length=length, enough=enough).on_device()
+        running = RunningEpisodes.of(*spec.running, np.float32)
+        return packing.send(Request(self.latest, running, rates, limits))
 
-    def receive(self, result: Packed[Chunk]) -> Chunk:
-        """Fetches a chunk, less the rows that it did not fill."""
-        chunk = packing.fetch(result)
-        length = int(chunk.length)
-        played = jax.tree.map(lambda rows: rows[:length], chunk.played)
-        self.put(jax.tree.map(lambda rows: rows[-1], played.seen))
-        return chunk._replace(played=played, length=length)
+    def receive(self, result: Packed[Summary]) -> Summary:
+        """Fetches the summary of a chunk, less any rows that it did not fill."""
+        summary = packing.fetch(result)
+        length = int(summary.length)
+        self.put(summary.seen)
+        played = jax.tree.map(lambda rows: rows[:length], summary.played)
+        return summary._replace(played=played, length=length)
 
-    def _exploration(self, agent_steps: int) -> float:
-        return self._schedule(max(agent_steps - self.exploration_start, 0))
+    def _exploration(self, agent_steps: int, count: int) -> Any:
+        """The rates for so many vector steps from `agent_steps` on."""
+        start = max(agent_steps - self.exploration_start, 0)
+        return self._schedule(range(start, start + count * self.num_envs, self.num_envs))
+
+
+def batched_call(
+    programs: Programs, player: Player, arguments: tuple[Any, ...], steps: int
+) -> Call:
+    """A seed's part in a chunk of a batch. Evaluation goes first, and then the seeds that lag."""
+
+    def idle_request() -> Packed[Request]:
+        request = packing.fetch(arguments[-1])
+        return packing.send(request._replace(limits=request.limits._replace(length=np.int32(0))))
+
+    return Call(
+        programs.play_seeds, player, arguments, idle_request, (player.policy.training, steps)
+    )
 
 
 def _bytes(frames: np.ndarray) -> np.ndarray:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from agents.backend import packing, xla
+from agents.backend import loops, packing, xla
 from agents.backend.packing import Packed
-from agents.core import chunks
 from agents.core.acting import TimeStep
+from agents.core.chunks import Player
 from agents.core.core import Core
 from agents.core.state import ActorState, Counters, State, Sums
 from agents.protocols import LearnerState
@@ -47,8 +47,9 @@ class Programs:
         self.forward = self.jit(core.forward)
         self.transitions = self.jit(core.transitions)
         self.act = self.jit(self._act, static_argnums=0)
-        self.play = self.jit(self._play, static_argnums=(0, 1))
-        self.play_and_learn = self.jit(self._play_and_learn, static_argnums=0, donate_argnums=1)
+        options = {"static_argnums": 0, "donate_argnums": 1}
+        self.play = self.jit(Player.play, **options)
+        self.play_seeds = self.jit(jax.vmap(Player.play, (None, 0, 0, 0, 0)), **options)
         self.observe = self.jit(self._observe, donate_argnums=0)
         self.truncate = self.jit(self._truncate, donate_argnums=0)
         self.train = self.jit(self._train, donate_argnums=(0, 1, 2))
@@ -84,32 +85,13 @@ class Programs:
         extras = () if self.core.store.keeps_extras else actor.extras
         return actor, packing.pack((actor.action, extras, flag))
 
-    def _play(
-        self,
-        training: bool,
-        env_step: chunks.CompiledStep,
-        params: Any,
-        actor: ActorState,
-        request: Packed[chunks.Request],
-    ) -> tuple[ActorState, Packed[chunks.Chunk]]:
-        policy = self.policies[training]
-        actor, chunk = chunks.play(env_step, policy, None, params, actor, request.unpack())
-        return actor, packing.pack(chunk)
-
-    def _play_and_learn(
-        self, env_step: chunks.CompiledStep, state: State, request: Packed[chunks.Request]
-    ) -> tuple[State, Packed[chunks.Chunk]]:
-        core = self.core
-        state, chunk = chunks.play(env_step, core.policy, core, None, state, request.unpack())
-        return state, packing.pack(chunk)
-
     # The actor's state comes apart from the rest, and is not donated: with overlap, acting has
     # gone on from it.
 
     def _observe(self, rest: State, actor: ActorState, message: Packed[Message]) -> State:
         seen, _, is_new, learns = message.unpack()
         observe = functools.partial(self.core.observe, seen=seen)
-        state = self.core.learn(xla.when(is_new, observe, rest._replace(actor=actor)), learns)
+        state = self.core.learn(loops.when(is_new, observe, rest._replace(actor=actor)), learns)
         return state._replace(actor=rest.actor)
 
     def _truncate(self, rest: State, actor: ActorState, seen: TimeStep) -> State:

@@ -9,7 +9,7 @@ from agents import spaces
 from agents.stores.window import Step
 from replay.circular_replay_buffer import ReplayBuffer, ReplayElement
 from replay.core import records
-from replay.core.transitions import EXTRAS, Rows
+from replay.core.transitions import EXTRAS, PADDING, TERMINAL, Rows
 
 
 def columns(frame: Any, step: Step) -> dict[str, Any]:
@@ -54,6 +54,16 @@ class HostReplay:
             arrays.append(_column(steps.extras))
         self.buffer.add_steps(*arrays)
         self.truncate(steps.truncated[-1], last_frame)
+
+    def add_rows(self, rows: Rows, added: np.ndarray) -> None:
+        """Appends `added` [N] rows to each environment, of which `rows` has those that fit."""
+        frames = np.array(_column(rows.observation, 1))
+        frames[rows.kinds == PADDING] = np.zeros((), frames.dtype)  # A ring leaves them unwritten.
+        arrays = [frames, _column(rows.action, 1), rows.reward, rows.kinds == TERMINAL]
+        if EXTRAS in self.buffer.row_store.columns:
+            arrays.append(_column(rows.extras, 1))
+        self.buffer.add_rows(arrays, rows.kinds, added)
+        self._rows_seen += int(added.sum())
 
     def truncate(self, is_cut: np.ndarray, last_frame: Any) -> None:
         """Ends the episodes that `is_cut` [N] marks with their `last_frame` [N, ...]."""

@@ -32,26 +32,60 @@ class BlockSums(NamedTuple):
         sums = self.sums.at[blocks].set(_sums(leaves[blocks]), unique_indices=True)
         return BlockSums(leaves, sums)
 
-    def draw(self, key: jax.Array, shape: tuple[int, int], *, stratified: bool) -> tuple[Any, Any]:
+    def draw(self, key: jax.Array, shape: tuple[int, int]) -> tuple[Any, Any]:
         """Slots [U, B] in proportion to their priorities, and those. One must be above 0.
 
-        If `stratified`, each row has one slot from each of B equal parts of the total.
+        Each row has one slot from each of B equal parts of the total.
         """
         groups = self.sums.reshape(-1, _BLOCK)
         top = groups.sum(axis=1)
-        strata = shape[1] if stratified else 1
-        width = top.sum() / strata
+        width = top.sum() / shape[1]
         # A point is start + offset. Added, float32 could not tell a million slots apart evenly.
-        starts = jnp.broadcast_to(jnp.arange(shape[1]) % strata * width, shape)
+        starts = jnp.broadcast_to(jnp.arange(shape[1]) * width, shape)
         offsets = jax.random.uniform(key, shape) * width
-        if not stratified:  # The priorities are 0 or 1, so whole numbers are exact.
-            offsets = jax.random.randint(key, shape, 0, width.astype(jnp.int32)).astype(jnp.float32)
         group, starts = _locate(top, starts, offsets)
         block, starts = _locate(groups[group], starts, offsets)
         block += group * _BLOCK
         leaves = self.leaves[block]  # Read once: a second read makes XLA copy them for `set`.
         place, _ = _locate(leaves, starts, offsets)
         return block * _BLOCK + place, jnp.take_along_axis(leaves, place[..., None], -1)[..., 0]
+
+    def draw_uniformly(self, key: jax.Array, shape: tuple[int, int]) -> jax.Array:
+        """Slots [U, B] among those whose priority is 1, where all others have 0."""
+        groups = self.sums.reshape(-1, _BLOCK)
+        top = groups.sum(axis=1)
+        ranks = jax.random.randint(key, shape, 0, top.sum().astype(jnp.int32))
+        group, ranks = _count_off(_running_sums(top), ranks)
+        is_small = len(groups) < group.size
+        ends = _running_sums(groups)[group] if is_small else _running_sums(groups[group])
+        block, ranks = _count_off(ends, ranks)
+        block += group * _BLOCK
+        return block * _BLOCK + _place_of_one(self.leaves[block] > 0, ranks)
+
+
+def _running_sums(counts: jax.Array) -> jax.Array:
+    places = np.arange(counts.shape[-1])
+    up_to = (places[:, None] <= places).astype(counts.dtype)
+    return jnp.matmul(counts, up_to, precision="highest").astype(jnp.int32)
+
+
+def _count_off(ends: jax.Array, ranks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The entry of running sums [..., W] that holds each rank, and the ranks within that entry."""
+    is_passed = ends <= ranks[..., None]
+    return is_passed.sum(axis=-1), ranks - jnp.where(is_passed, ends, 0).max(axis=-1)
+
+
+def _place_of_one(flags: jax.Array, ranks: jax.Array) -> jax.Array:
+    """The place in each 64 `flags` of the true one that has `ranks` before it, by halving."""
+    bits = flags.reshape(*ranks.shape, 2, 32) * (np.uint32(1) << np.arange(32, dtype=np.uint32))
+    low, high = jnp.moveaxis(bits.sum(axis=-1), -1, 0)
+    place = jnp.zeros_like(ranks)
+    for width in (32, 16, 8, 4, 2, 1):
+        below = jax.lax.population_count(low & np.uint32(2**width - 1)).astype(jnp.int32)
+        is_above = ranks >= below
+        low = jnp.where(is_above, high if width == 32 else low >> width, low)
+        place, ranks = place + is_above * width, ranks - is_above * below
+    return place
 
 
 def _locate(weights: jax.Array, starts: jax.Array, offsets: jax.Array) -> tuple[Any, Any]:

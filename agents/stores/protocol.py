@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import numpy as np
 
 from agents.stores.host_replay import HostReplay
 from agents.stores.window import Step, Window
@@ -36,6 +37,11 @@ class Store(Protocol):
         """Whether it saves the steps' extras itself. If not, the host's replay keeps them."""
         return False
 
+    @property
+    def holds_rows(self) -> bool:
+        """Whether it holds every row of the host's replay, and so can give them later in bulk."""
+        return False
+
     def example(self, step: Step) -> Window:
         """A batch of windows filled with zeros, for steps like `step`."""
 
@@ -47,9 +53,12 @@ class Store(Protocol):
 
 
 class DeviceStore(Store, Protocol):
-    """A store that fills and draws inside the compiled program, by pure functions of its state."""
+    """A store that fills and draws inside the compiled program, by pure functions of its state.
 
-    def add(self, state: Any, step: Step, successor: Successor) -> Any: ...
+    Those that take a flag `active` leave the state as it is unless that holds.
+    """
+
+    def add(self, state: Any, step: Step, successor: Successor, active: Any = True) -> Any: ...
 
     def truncate(self, state: Any, is_cut: jax.Array, successor: Successor) -> Any:
         """Cuts the episodes that `is_cut` [N] marks at the step that was added last."""
@@ -57,13 +66,16 @@ class DeviceStore(Store, Protocol):
     def can_draw(self, state: Any) -> Any:
         """Whether it has a window to draw. Until it has, the updates that are due stay owed."""
 
-    def prepare(self, state: Any, key: jax.Array) -> tuple[Any, Any]:
+    def prepare(self, state: Any, key: jax.Array, active: Any = True) -> tuple[Any, Any]:
         """Called whenever updates fall due. Returns the state, and a plan for their draws."""
         return state, key
 
     def draw(self, state: Any, plan: Any, index: jax.Array, agent_steps: jax.Array) -> Draw:
         """The `index`th draw since `prepare`, for updates that are due at `agent_steps`."""
 
-    def prioritize(self, state: Any, indices: Any, losses: jax.Array) -> Any:
+    def prioritize(self, state: Any, indices: Any, losses: jax.Array, active: Any = True) -> Any:
         """Takes the losses [U, B] of a draw."""
         return state
+
+    def fetch_rows(self, state: Any, replay: HostReplay, counts: np.ndarray) -> None:
+        """If it `holds_rows`, appends to `replay` each environment's rows from `counts` [N] on."""

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from agents import spaces
+from agents.backend import loops, random_bits
 from agents.stores.host_replay import HostReplay, as_trees
 from agents.stores.protocol import DeviceStore, Draw, Successor
+from agents.stores.row_ring import RowRing
 from agents.stores.staged import example_window
 from agents.stores.window import Step, Window, up_to_first
 from replay.disk.storage import Tree
@@ -20,6 +22,7 @@ class RolloutState(NamedTuple):
     steps: Step  # Each array is [T, N, ...]. The last step counts as truncated.
     end_values: Any  # float32 [T, N]: the value of the state that a truncated step led to, or 0.
     length: Any  # int32: the vector steps so far.
+    recent: Any = ()  # The `RingState` of `Rollout.recent`.
 
 
 class _Plan(NamedTuple):
@@ -39,37 +42,47 @@ class Rollout(DeviceStore):
     trace_lambda: float
     state_values: Callable[[Any], jax.Array]  # From the extras [B, ...] of steps to values [B].
     learning_rewards: Callable[[jax.Array], jax.Array]
+    recent: RowRing | None = None  # Keeps the latest steps until the host's replay wants them.
 
     @property
     def keeps_extras(self) -> bool:
         return True
 
+    @property
+    def holds_rows(self) -> bool:
+        return self.recent is not None
+
     def example(self, step: Step) -> Window:
         window = example_window(step, self.batch_size, self.window_length)
         return window._replace(returns=window.steps.reward, advantages=window.steps.reward)
 
-    def add(self, state: RolloutState, step: Step, successor: Successor) -> RolloutState:
-        row = step._replace(truncated=jnp.zeros_like(step.truncated)), jnp.zeros_like(step.reward)
-        steps, end_values = jax.tree.map(
-            lambda rows, new: jax.lax.dynamic_update_index_in_dim(rows, new, state.length, 0),
-            *(state[:2], row),
-        )
-        state = RolloutState(steps, end_values, state.length + 1)
-        return self.truncate(state, step.truncated | (state.length == self.length), successor)
+    def add(
+        self, state: RolloutState, step: Step, successor: Successor, active: Any = True
+    ) -> RolloutState:
+        recent, length = state.recent, state.length + active
+        if self.recent:
+            recent = self.recent.add(recent, step._replace(extras=()), successor, active)
+        is_cut = (step.truncated | (length == self.length)) & ~step.terminal
+        row = step._replace(truncated=is_cut), _values_where(is_cut, successor)
+        return RolloutState(*loops.put_row(state[:2], row, state.length, active), length, recent)
 
     def truncate(self, state: RolloutState, is_cut: Any, successor: Successor) -> RolloutState:
+        if self.recent:
+            state = state._replace(recent=self.recent.truncate(state.recent, is_cut, successor))
         steps, t = state.steps, state.length - 1
         is_cut &= ~(steps.terminal[t] | steps.truncated[t]) & (t >= 0)
-        values = jax.lax.cond(is_cut.any(), successor.value, lambda: jnp.zeros(len(is_cut)))
+        values = jnp.where(is_cut, _values_where(is_cut, successor), state.end_values[t])
         return state._replace(
             steps=steps._replace(truncated=steps.truncated.at[t].set(steps.truncated[t] | is_cut)),
-            end_values=state.end_values.at[t].set(jnp.where(is_cut, values, state.end_values[t])),
+            end_values=state.end_values.at[t].set(values),
         )
 
     def can_draw(self, state: RolloutState) -> bool:
         return True
 
-    def prepare(self, state: RolloutState, key: jax.Array) -> tuple[RolloutState, _Plan]:
+    def prepare(
+        self, state: RolloutState, key: jax.Array, active: Any = True
+    ) -> tuple[RolloutState, _Plan]:
         """Lambda-returns, by the recursion of generalised advantages (Schulman et al. 2016)."""
         steps, num_envs = state.steps, state.end_values.shape[1]
         extras = jax.tree.map(lambda column: column.reshape(-1, *column.shape[2:]), steps.extras)
@@ -85,13 +98,13 @@ class Rollout(DeviceStore):
 
         _, advantages = jax.lax.scan(backwards, 0 * errors[0], (errors, decays), reverse=True)
         starts = np.arange(errors.size).reshape(-1, num_envs)[:: self.stride].ravel()
-        orders = jax.vmap(lambda k: jax.random.permutation(k, starts))(
+        orders = jax.vmap(lambda k: random_bits.permutation(k, starts))(
             jax.random.split(key, self.epochs)
         )
         # The windows that fill no minibatch sit an epoch out.
         used = len(starts) - len(starts) % self.batch_size
         plan = _Plan(advantages + values, advantages, orders[:, :used].reshape(-1, self.batch_size))
-        return state._replace(length=jnp.zeros_like(state.length)), plan
+        return state._replace(length=jnp.where(active, 0, state.length)), plan
 
     def draw(self, state: RolloutState, plan: _Plan, index: Any, agent_steps: Any) -> Draw:
         firsts, envs = jnp.divmod(plan.minibatches[index], state.end_values.shape[1])
@@ -127,7 +140,12 @@ class Rollout(DeviceStore):
             row = jax.tree.leaves((step, saved["end_values"][t]))
             for column, values in zip(jax.tree.leaves(state[:2]), row, strict=True):
                 column[t] = values
-        return jax.tree.map(jnp.array, state._replace(length=np.int32(length)))
+        state = jax.tree.map(jnp.array, state._replace(length=np.int32(length)))
+        return state._replace(recent=self.recent.restore(replay, {}) if self.recent else ())
+
+    def fetch_rows(self, state: RolloutState, replay: HostReplay, counts: np.ndarray) -> None:
+        assert self.recent
+        self.recent.fetch_rows(state.recent, replay, counts)
 
     def save(self, state: RolloutState, replay: HostReplay) -> Tree:
         kept = {
@@ -136,3 +154,9 @@ class Rollout(DeviceStore):
             "end_values": state.end_values,
         }
         return jax.tree.map(lambda column: np.array(column)[: int(state.length)], kept)
+
+
+def _values_where(is_cut: jax.Array, successor: Successor) -> jax.Array:
+    """The values [N] of the states that a step led to where `is_cut` [N], and elsewhere 0."""
+    values = loops.skipped_unless(is_cut.any(), successor.value, jnp.zeros(len(is_cut)))
+    return jnp.where(is_cut, values, 0)

@@ -26,7 +26,10 @@ class InFlight(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Staged(Store):
-    """Its state is an `InFlight`, or () when no losses are awaited."""
+    """The store whose batches the host draws from a replay or a dataset, and sends to the device.
+
+    Its state is an `InFlight`, or () when no losses are awaited.
+    """
 
     window_length: int
     draw_shape: tuple[int, int]  # The updates of a draw, and their batch size.

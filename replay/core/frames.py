@@ -4,6 +4,7 @@ A row holds a reference to its block. Rows can therefore be sliced, joined and w
 disk without decoding them, and a block is freed when its last row is overwritten.
 """
 
+import itertools
 from collections import defaultdict
 from typing import Any
 
@@ -13,6 +14,7 @@ import zstandard
 
 # On MsPacman 16 frames take 30% less room than 8, and a batch decodes as fast.
 BLOCK_FRAMES = 16
+_LEAST_BLOCK_BYTES = 4096  # In bulk, small frames go in longer blocks, as each costs a call.
 
 # `block` is zstd bytes, a [1, ...] array that awaits compression, or 0 for a blank frame.
 FRAME_REFERENCE = np.dtype([("block", object), ("offset", np.uint8)])
@@ -30,12 +32,16 @@ def compress_each(streams: np.ndarray) -> np.ndarray:
     blocks = np.empty((count, -(-length // BLOCK_FRAMES)), object)
     for stream, block in np.ndindex(blocks.shape):
         frames = streams[stream, block * BLOCK_FRAMES : (block + 1) * BLOCK_FRAMES]
-        # The result keeps the allocation made for the worst case; a copy is as small as it looks.
-        blocks[stream, block] = bytes(memoryview(compressor.compress(frames.tobytes())))
+        blocks[stream, block] = _block(frames, compressor)
     references = np.zeros((count, length), FRAME_REFERENCE)
     numbers, references["offset"] = np.divmod(np.arange(length), BLOCK_FRAMES)
     references["block"] = blocks[:, numbers]
     return references
+
+
+def _block(frames: np.ndarray, compressor: zstandard.ZstdCompressor) -> bytes:
+    # The result keeps the allocation made for the worst case; a copy is as small as it looks.
+    return bytes(memoryview(compressor.compress(frames.tobytes())))
 
 
 class CompressedFrames:
@@ -74,6 +80,22 @@ class CompressedFrames:
             if len(self._open_rows[stream]) == BLOCK_FRAMES:
                 self.seal(stream)
 
+    def write_runs(self, rows: np.ndarray, frames: np.ndarray, lengths: np.ndarray) -> None:
+        """Writes frames [n, ...] to `rows` [n], of which each stream in turn has `lengths` [N]."""
+        for stream in list(self._open_rows):
+            self.seal(stream)
+        frames, compressor = (
+            np.ascontiguousarray(frames, self.dtype),
+            zstandard.ZstdCompressor(level=1),
+        )
+        block_frames = np.clip(_LEAST_BLOCK_BYTES // frames[:1].nbytes, BLOCK_FRAMES, 256)
+        places = np.arange(len(rows)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        offsets = places % block_frames
+        edges = itertools.pairwise([*np.flatnonzero(offsets == 0).tolist(), len(rows)])
+        blocks = np.array([_block(frames[a:b], compressor) for a, b in edges], object)
+        self.references["block"][rows] = blocks[np.cumsum(offsets == 0) - 1]
+        self.references["offset"][rows] = offsets
+
     def __getitem__(self, rows: Any) -> np.ndarray:
         references = np.asarray(self.references[rows])
         frames = np.empty((references.size, *self.shape[1:]), self.dtype)
@@ -109,11 +131,13 @@ class CompressedFrames:
 def pack(references: np.ndarray) -> dict[str, np.ndarray]:
     """Lays out sealed references [n], none of them blank, as plain arrays for a file."""
     numbers: dict[bytes, int] = {}
-    block_of_row = [numbers.setdefault(block, len(numbers)) for block in references["block"]]
+    blocks, is_first = references["block"], np.ones(len(references), bool)
+    is_first[1:] = blocks[1:] != blocks[:-1]
+    firsts = np.array([numbers.setdefault(block, len(numbers)) for block in blocks[is_first]], "i4")
     return {
         "bytes": np.frombuffer(b"".join(numbers), np.uint8),
         "block_ends": np.cumsum([len(block) for block in numbers], dtype=np.int64),
-        "block_of_row": np.array(block_of_row, np.int32),
+        "block_of_row": firsts[np.cumsum(is_first) - 1],
         "offset_of_row": references["offset"],
     }
 

@@ -39,6 +39,11 @@ class Rings:
     def slots(self, stream: int, start: int, stop: int) -> np.ndarray:
         return stream * self.size + np.arange(start, stop) % self.size
 
+    def newest_slots(self, stops: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """The slots of each stream's `lengths` [N] rows before row `stops` [N], in turn."""
+        rows = np.arange(lengths.sum()) + np.repeat(stops - np.cumsum(lengths), lengths)
+        return np.repeat(self.first_slots, lengths) + rows % self.size
+
     def held(self) -> list[np.ndarray]:
         """For each stream, the slots of the rows that it still has, oldest first."""
         return [self.slots(s, start, self.counts[s]) for s, start in enumerate(self.oldest)]

@@ -67,6 +67,22 @@ class RowStore:
             ahead = np.arange(stop - start)[:, None]
             self._write(streams, kinds[start:stop], [r[start:stop] for r in records], ahead)
 
+    def add_rows(self, columns: Sequence[np.ndarray], kinds: np.ndarray, added: np.ndarray) -> None:
+        """Appends `added` [N] finished rows to each stream, padding and last frames among them.
+
+        `columns` and `kinds` have them stream after stream, less the oldest that would not fit.
+        """
+        self.require_fit()
+        rings, lengths = self.rings, np.minimum(added, self.rings.size)
+        slots = rings.newest_slots(rings.counts + added, lengths)
+        for column, values in zip(self.columns.values(), columns, strict=True):
+            if isinstance(column, frames.CompressedFrames):
+                column.write_runs(slots, values, lengths)
+            else:
+                column[slots] = values
+        self.kinds[slots] = kinds
+        rings.counts += added
+
     def truncate(self, final_observation: npt.ArrayLike, stream: int) -> None:
         self.check_observation(final_observation)
         if self._newest_kind(stream) == STEP:

@@ -48,7 +48,9 @@ class Plan:
     # For an environment in JAX it is the CPU's device too.
     replay_location: OnResume[Literal["auto", "device", "host"]] = "auto"
     # The most vector steps in one dispatch. With 0, the host takes each step.
-    chunk_steps: OnResume[Count] = 128
+    chunk_steps: OnResume[Count] = 4096
+    # Train a pack's seeds in a JAX environment as one vmap. By default, on an accelerator.
+    batch_seeds: OnResume[bool | None] = None
     # The time between saves within an iteration. Each iteration's end saves too.
     save_every_seconds: OnResume[NonNegative] = 600
     keep_replay: OnResume[bool] = False  # Keep every step on disk, as a dataset.

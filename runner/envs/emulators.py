@@ -61,11 +61,13 @@ class Emulators:
         self._batch_shape = (num_envs, *shape)
         self._terminal_on_life_loss = protocol.terminal_on_life_loss
         self._lives = np.zeros(num_envs, np.int32)
+        self._handle: Any = None
 
     def step(self, actions: Any) -> StepResult:
         frames, rewards, game_over, _, info = self._ale.step(np.asarray(actions, np.int32))
+        lives_before = np.asarray(self._lives)
         # ale-py's `episodic_life` would restart the game, and its score.
-        lost_life = self._terminal_on_life_loss & (info["lives"] < self._lives) & ~game_over
+        lost_life = self._terminal_on_life_loss & (info["lives"] < lives_before) & ~game_over
         self._lives = info["lives"]
         infos = [
             {"lives": lives, "game_continues": continues}
@@ -77,12 +79,13 @@ class Emulators:
     def compiled(self) -> tuple[AtariStep, AtariState] | None:
         if not (isinstance(self._ale, AtariVectorEnv) and compiled_atari.is_available()):
             return None
-        handle = np.frombuffer(self._ale.ale.handle(), np.uint8)
+        if self._handle is None:
+            self._handle = np.frombuffer(self._ale.ale.handle(), np.uint8)
         step = AtariStep(self._batch_shape[1:], self._terminal_on_life_loss)
-        return step, AtariState(handle, self._lives)
+        return step, AtariState(self._handle, self._lives)
 
     def take_over(self, state: AtariState) -> None:
-        self._lives = state.lives
+        self._handle, self._lives = state  # They stay on the device until the host needs them.
 
     def reset(self, mask: Any = None, *, seeds: Sequence[int | None] | None = None) -> Any:
         restart = np.ones(self.num_envs, bool) if mask is None else ~np.asarray(mask, bool)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from agents.backend import loops
 from agents.core.chunks import Chunk, Outcome
 from replay.disk.storage import Tree
+from runner.envs.atari_lib import MAX_EPISODE_STEPS
 from runner.envs.vector import OWN_INFO, StepResult
 
 
@@ -64,9 +67,12 @@ class JaxStep:
     """A `CompiledStep` of N `JaxEnv`s. It draws the same numbers in a chunk as step by step."""
 
     env: JaxEnv
-    restarts = True
+    # Whether the program also restarts the episodes that the loop's cap truncates. On a GPU that
+    # costs a reset at every step, so a cap that is seldom met is left to the host.
+    restarts_at_cap: bool = False
+    is_pure = True
 
-    def __call__(self, state: JaxState, actions: jax.Array) -> Outcome:
+    def __call__(self, state: JaxState, actions: jax.Array, active: Any = True) -> Outcome:
         keys, step_keys = _split(state.keys)
         step = jax.vmap(self._step)
         observations, arrays, rewards, terminated, truncated, final, info = step(
@@ -83,7 +89,14 @@ class JaxStep:
         arrays = list(map(_plain, jax.tree.leaves(own)))
         return JaxState(keys, arrays, self._frames(observations), jnp.ones(len(keys), bool))
 
-    def restart(self, state: JaxState, chosen: jax.Array) -> JaxState:
+    def restart(self, outcome: Outcome, ended: jax.Array) -> tuple[JaxState, Any, jax.Array]:
+        state, capped = outcome.state, ended & ~outcome.state.is_fresh
+        if not self.restarts_at_cap:
+            return state, state.observations, capped
+        fresh = loops.skipped_unless(capped.any(), lambda: self.reset(state, capped), state)
+        return fresh, fresh.observations, jnp.zeros_like(capped)
+
+    def reset(self, state: JaxState, chosen: jax.Array) -> JaxState:
         return jax.tree.map(
             lambda new, old: _where(chosen, new, old), self.start(state.keys), state
         )
@@ -113,7 +126,7 @@ class JaxStep:
 
 
 _start = jax.jit(JaxStep.start, static_argnums=0)
-_restart = jax.jit(JaxStep.restart, static_argnums=0)
+_reset = jax.jit(JaxStep.reset, static_argnums=0)
 _take_step = jax.jit(JaxStep.__call__, static_argnums=0)
 
 
@@ -123,7 +136,9 @@ class JaxEnvs:
     def __init__(self, env: JaxEnv, num_envs: int) -> None:
         self.num_envs = num_envs
         self._step = JaxStep(env)
-        self._state: Any = None  # A `JaxState` in NumPy arrays, from the first reset on.
+        self._state: Any = (
+            None  # A `JaxState` from the first reset on. Chunks leave it on the device.
+        )
         self._rng = np.random.default_rng(0)
 
     @property
@@ -140,9 +155,9 @@ class JaxEnvs:
         """Restarts the environments outside `mask`, except those that have just restarted."""
         if mask is None:
             self._state = jax.device_get(_start(self._step, self._new_keys()))
-        elif (chosen := ~(np.asarray(mask) | self._state.is_fresh)).any():
-            self._state = jax.device_get(_restart(self._step, self._state, chosen))
-        return self._state.observations
+        elif (chosen := ~(np.asarray(mask) | np.asarray(self._state.is_fresh))).any():
+            self._state = jax.device_get(_reset(self._step, self._state, chosen))
+        return np.asarray(self._state.observations)
 
     def step(self, actions: Any) -> StepResult:
         outcome = jax.device_get(_take_step(self._step, self._state, np.asarray(actions, np.int32)))
@@ -153,8 +168,9 @@ class JaxEnvs:
         ]
         return outcome.frames, outcome.rewards.tolist(), outcome.terminals.tolist(), infos
 
-    def compiled(self) -> tuple[JaxStep, JaxState]:
-        return self._step, self._state
+    def compiled(self, cap: float = math.inf) -> tuple[JaxStep, JaxState]:
+        env = self._step.env
+        return JaxStep(env, cap < (env.time_limit or MAX_EPISODE_STEPS)), self._state
 
     def played(self, chunk: Chunk) -> None:
         self._state = chunk.env_state
@@ -169,8 +185,9 @@ class JaxEnvs:
         self._state = None
 
     def state(self) -> Tree:
-        arrays = {str(index): array for index, array in enumerate(self._state.arrays)}
-        return self._state._asdict() | {"arrays": arrays, "rng": self._rng.bit_generator.state}
+        state = jax.device_get(self._state)
+        arrays = {str(index): array for index, array in enumerate(state.arrays)}
+        return state._asdict() | {"arrays": arrays, "rng": self._rng.bit_generator.state}
 
     def restore(self, state: Tree, on_progress: Callable[[float], None]) -> Any:
         """Returns the observations, or None if the environment's state has other arrays now."""

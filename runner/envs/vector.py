@@ -1,5 +1,6 @@
 """N environments stepped together."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
@@ -60,8 +61,11 @@ class RunEnv(VectorEnv, Protocol):
     def seed(self, seed: np.random.SeedSequence) -> None:
         """Reseeds the environments, at the latest from each one's next episode."""
 
-    def compiled(self) -> tuple[CompiledStep, Any] | None:
-        """The step to compile and its state now, or None if the host must take each step."""
+    def compiled(self, cap: float = math.inf) -> tuple[CompiledStep, Any] | None:
+        """The step to compile and its state now, or None if the host must take each step.
+
+        `cap` is the length at which the loop truncates episodes.
+        """
 
     def played(self, chunk: Chunk) -> None:
         """Takes over from the steps that a compiled program took."""

@@ -54,6 +54,7 @@ class _Description(pydantic.BaseModel):
     spaces: _Spaces
     fork: _Fork | None
     replay_location: Literal["device", "host"]
+    batch: list[int] | None
     settings_revision: int
     settings: dict[_SettingName, str]
     imports: dict[str, str | None]

@@ -51,6 +51,11 @@ def score(row: Tree) -> float | None:
     return row["eval_average_return" if evaluates else "train_average_return"]
 
 
+def episode_count(row: Tree, phase: str) -> int:
+    """The episodes that ended in "train" or "eval". A row states it if it lists only the last."""
+    return row.get(f"{phase}_episodes") or len(row.get(f"{phase}_episode_returns", ()))
+
+
 def column(rows: list[Tree], name: str) -> np.ndarray:
     return np.array([row.get(name) for row in rows], float)  # None becomes NaN.
 

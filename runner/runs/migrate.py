@@ -164,6 +164,7 @@ DESCRIPTION_DEFAULTS: Tree = {
     "fork": None,
     "init_steps": None,
     "replay_location": "host",
+    "batch": None,
     "settings_revision": 0,
     "definitions": {},
 }
@@ -221,6 +222,12 @@ def upgraded_save(state: Tree, description: Callable[[], Tree]) -> Tree:
 
     `description` reads the run.json of the run that the file is in.
     """
+    for phase in (
+        state["training"],
+        state["evaluation"],
+        *state.get("other_evaluations", {}).values(),
+    ):
+        phase["games"] = _games(phase.get("games"))
     if state.get("format") == FORMAT:
         return state
     if isinstance(state["rows"], np.ndarray):  # Format 1, and kept states of format 2.
@@ -275,10 +282,23 @@ def agent_state(saved: Tree, agent: BaseAgent, segments: ReplayArchive | None) -
 
 def upgraded_collection(state: Tree, agent: BaseAgent) -> Tree:
     """The state file of `runner.collect` as today's."""
+    state = state | {"games": _games(state["games"])}
     if "latest_frames" not in state["actor"]:
         return state
     actor = _actor(state["actor"], agent, agent.evaluator.actor.key)
     return state | {"actor": actor, "replay": _replay(state["replay"])}
+
+
+def _games(games: Tree | None) -> Tree | None:
+    """The episodes under way once had their returns in one float each."""
+    if not games or "running" in games:
+        return games
+    running = {
+        "totals": games["returns"],
+        "errors": 0 * games["returns"],
+        "lengths": games["lengths"],
+    }
+    return {"env": games["env"], "running": running}
 
 
 def _replay(saved: Tree) -> Tree:

@@ -147,7 +147,7 @@ def _plan(
             except UserError as error:
                 named = ", ".join([*(c.binding for c in choices), *filter(None, [case.name])])
                 raise SettingError(f"With {named}: " * bool(named) + error.message) from None
-            needs = runner.needs
+            needs = runner.needs_in_pack
             needs = dataclasses.replace(needs, device=max(needs.device, runner.ring_bytes))
             for seed, folder in folders.items():
                 limits = runner.num_iterations, runner.successful_score

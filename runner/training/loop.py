@@ -1,6 +1,5 @@
 """The one loop. Training, evaluation and collection differ only in when they stop."""
 
-import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,14 +12,17 @@ from agents import Agent, Step
 from agents.agent import BaseAgent
 from agents.backend.stopwatch import Stopwatch
 from agents.core.acting import TimeStep
-from agents.core.chunks import Limits
+from agents.core.chunks import ChunkSpec, Limits
+from agents.core.episodes import EndedEpisodes, RunningEpisodes
 from agents.stores.host_replay import steps_between
 from replay.disk.storage import Tree
+from runner.envs.jax_envs import JaxEnvs
 from runner.envs.vector import OWN_INFO, UNNORMALIZED_REWARD, Info, episode_ends, named_scalars
 from runner.output import console
-from runner.training.stop_rules import FinalInfos
 
 _CHUNK_SECONDS = 0.25  # Signals, saves and the progress display wait for a chunk's end.
+_BATCH_SECONDS = 1.0  # A batch of seeds gathers and hands back their states for each chunk.
+_NONE_ENDED = EndedEpisodes(np.zeros(0, int), np.zeros(0), np.zeros(0, int), {})
 
 # Takes steps [T, N] whose observations are single frames, and the frames [N] that they led to.
 Recorder = Callable[[Step, Any], None]
@@ -35,27 +37,24 @@ class StopRule(Protocol):
         """Whether the agent is in `eval_mode`. Its unfinished episodes are then cut at the end."""
 
     def steps_left(self, num_envs: int) -> float:
-        """The agent steps after which the rule could be met, if no episode ends."""
+        """The agent steps after which the rule could be met, if `ends_left` episodes do not end."""
 
     @property
-    def awaits_an_end(self) -> bool:
-        """Whether an episode's end could meet the rule."""
+    def ends_left(self) -> float:
+        """The episodes that must end before the rule could be met within `steps_left`."""
 
-    def record(
-        self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray, steps: int
-    ) -> None:
-        """Takes each environment's episode so far, all [N], after so many more agent `steps`."""
-
-    def record_infos(self, infos: FinalInfos) -> None:
-        """Takes the last infos of the episodes that the next `record` will end."""
+    def record(self, ended: EndedEpisodes, running: RunningEpisodes, steps: int) -> None:
+        """Takes the episodes that so many more agent `steps` have ended, and those under way."""
 
 
-class _Results(NamedTuple):
+class _Turn(NamedTuple):
     """What T steps of N environments gave. T is 1 where the host takes each step."""
 
-    scores: np.ndarray  # [T, N]: the rewards as they count towards a return.
-    ended: np.ndarray  # bool [T, N]: the game is over, or was truncated.
-    info: Callable[[int, int], Info]  # The environment's own, at a step and an environment.
+    steps: int  # T * N
+    ended: EndedEpisodes
+    needs_reset: np.ndarray  # bool [N]: the episode has ended, and the next has yet to start.
+    actions: Any  # [T, N]. With `seen`, it is None for a chunk whose steps stay on the device.
+    seen: Any  # A `TimeStep` [T, N].
 
 
 class Loop:
@@ -63,6 +62,7 @@ class Loop:
 
     With `chunk_steps`, a `BaseAgent` plays up to so many vector steps in one dispatch, where the
     environments allow it. `until_needed` gives the agent steps after which the caller needs a turn.
+    `keeps_steps` says that the caller reads each step from the replay before it is overwritten.
     """
 
     def __init__(
@@ -74,17 +74,19 @@ class Loop:
         stopwatch: Stopwatch | None = None,
         chunk_steps: int = 0,
         until_needed: Callable[[], float] = lambda: math.inf,
+        keeps_steps: bool = False,
         learns: bool = True,
         recorder: Recorder | None = None,
     ) -> None:
         self._env, self._agent, self._cap = env, agent, max_episode_len or np.inf
         self._stopwatch = stopwatch or Stopwatch()
         self._chunk_steps, self._until_needed = chunk_steps, until_needed
-        self._learns, self._recorder = learns, recorder
+        self._keeps_steps, self._learns, self._recorder = keeps_steps, learns, recorder
         self._affordable_steps, self._has_seen_updates = 1.0, False
         self.observations: Any = None  # None until the first reset.
-        self.returns = np.zeros(env.num_envs)
-        self.lengths = np.zeros(env.num_envs, np.int64)
+        # Environments in JAX sum their rewards as a chunk does, whoever takes the step.
+        self._sum_type = np.float32 if isinstance(env, JaxEnvs) else np.float64
+        self._running = RunningEpisodes.new(env.num_envs, self._sum_type)
 
     def run(self, rule: StopRule) -> Iterator[None]:
         """Yields after each step or chunk, when nothing is half done and all can be saved."""
@@ -97,20 +99,20 @@ class Loop:
                 if self.observations is None:
                     self._reset(None)
                 first = agent.spaces.frames(self.observations) if self._recorder else None
-                actions, seen, results = self._play_chunk(rule) if in_chunks else self._step()
-                ended = self._account(results, rule)
-                if is_last := rule.evaluates and rule.finished:
-                    seen.truncated[-1] = True
+                turn = self._play_chunk(rule) if in_chunks else self._step()
+                rule.record(turn.ended, self._running, turn.steps)
+                if (is_last := rule.evaluates and rule.finished) and turn.seen:
+                    turn.seen.truncated[-1] = True
                 if not in_chunks:
-                    agent.batch_observe(*(column[0] for column in seen))
+                    agent.batch_observe(*(column[0] for column in turn.seen))
                 elif is_last:
                     agent.evaluator.feed.cut()
                 if self._recorder:
-                    self._record(first, actions, seen, in_chunks)
+                    self._record(first, turn.actions, turn.seen, in_chunks)
                 if is_last:
                     self.observations = None
-                elif ended.any():
-                    self._reset(ended)
+                elif turn.needs_reset.any():
+                    self._reset(turn.needs_reset)
                 yield
         finally:
             agent.eval_mode = previous_mode
@@ -119,7 +121,7 @@ class Loop:
         """The games that are under way, if any are."""
         if self.observations is None:
             return None
-        return {"env": self._env.state(), "returns": self.returns, "lengths": self.lengths}
+        return {"env": self._env.state(), "running": self._running._asdict()}
 
     def restore(self, games: Tree) -> bool:
         """Returns False if the environments did not repeat those games. They then start again."""
@@ -134,75 +136,66 @@ class Loop:
             lambda: (done, f"Replaying the games in progress: {done:.0%}")
         ) as tick:
             self.observations = self._env.restore(games["env"], on_progress)
-        self.returns[:], self.lengths[:] = games["returns"], games["lengths"]
+        self._running = RunningEpisodes.of(**games["running"], dtype=self._sum_type)
         return self.observations is not None
 
     def _reset(self, ended: np.ndarray | None) -> None:
         with self._stopwatch("emulator"):
             self.observations = self._env.reset() if ended is None else self._env.reset(~ended)
-        self.returns[ended], self.lengths[ended] = 0, 0
+        if ended is None:
+            self._running = self._running.restarted(True)
 
-    def _step(self) -> tuple[Sequence[Any], TimeStep, _Results]:
+    def _step(self) -> _Turn:
         """Takes one step on the host. The agent has yet to observe it."""
         actions = self._agent.batch_act(self.observations)
         with self._stopwatch("emulator"):
             self.observations, rewards, dones, infos = self._env.step(actions)
         paid = zip(infos, rewards, strict=True)
-        scores = np.array([[info.get(UNNORMALIZED_REWARD, reward) for info, reward in paid]], float)
+        scores = [info.get(UNNORMALIZED_REWARD, reward) for info, reward in paid]
+        running = self._running = self._running.after(np.array(scores, self._sum_type))
         game_over, truncated = episode_ends(dones, infos)
-        truncated |= self.lengths + 1 >= self._cap
+        truncated |= running.lengths >= self._cap
         seen = TimeStep([self.observations], [rewards], [np.array(dones, bool)], truncated[None])
-        ended = (game_over | truncated)[None]
-        return [actions], seen, _Results(scores, ended, lambda _, env: infos[env].get(OWN_INFO, {}))
+        ended, episodes = game_over | truncated, _NONE_ENDED
+        if len(envs := np.flatnonzero(ended)):
+            own = _by_name([infos[env].get(OWN_INFO, {}) for env in envs])
+            episodes = EndedEpisodes(envs, running.returns[envs], running.lengths[envs], own)
+            self._running = running.restarted(ended)
+        return _Turn(len(ended), episodes, ended, [actions], seen)
 
-    def _play_chunk(self, rule: StopRule) -> tuple[Any, TimeStep, _Results]:
+    def _play_chunk(self, rule: StopRule) -> _Turn:
         """Takes many steps in one dispatch.
 
         The length goes by the clock, which is harmless as it never changes the result.
         """
-        agent, count = self._agent, len(self.lengths)
+        agent, count = self._agent, self._env.num_envs
         assert isinstance(agent, BaseAgent)
-        # A dataset is written between chunks, so one may fill only a part of the replay.
-        room = agent.replay_size.replay_capacity // count // (4 * ((agent.stack_size or 1) + 1))
+        env_step, env_state = self._env.compiled(self._cap)
+        most = self._chunk_steps
+        stays_on_device = env_step.is_pure and agent.replay_location == "device"
+        if self._keeps_steps or not (stays_on_device or agent.eval_mode):
+            # The host's replay is read or written between chunks, so one fills only part of it.
+            rows = agent.replay_size.replay_capacity // count
+            most = max(min(most, rows // (4 * ((agent.stack_size or 1) + 1))), 1)
         wanted = min(rule.steps_left(count), self._until_needed()) / count
-        length = max(math.ceil(min(wanted, self._chunk_steps, room, self._affordable_steps)), 1)
-        limits = Limits(length, self._cap - self.lengths, self._cap, rule.awaits_an_end)
+        length, enough = (max(math.ceil(min(n, most)), 1) for n in (wanted, self._affordable_steps))
+        limits = Limits(length, enough, rule.ends_left, self._cap)
+        spec = ChunkSpec(env_step, env_state, self._running, limits, bool(self._recorder))
 
-        started, (env_step, env_state) = time.perf_counter(), self._env.compiled()
-        chunk = agent.play_chunk(self.observations, env_step, env_state, limits)
-        affordable = _CHUNK_SECONDS * chunk.length / (time.perf_counter() - started)
-        self._affordable_steps = min(2 * self._affordable_steps, affordable)
+        started, frames = time.perf_counter(), agent.spaces.frames(self.observations)
+        summary, _, batch_seconds = chunk = agent.player_of(frames).play(frames, spec)
+        pace = _CHUNK_SECONDS / (time.perf_counter() - started)
+        affordable = int(summary.span) * (_BATCH_SECONDS / batch_seconds if batch_seconds else pace)
+        self._affordable_steps = max(min(2 * self._affordable_steps, affordable), 1.0)
         if not self._has_seen_updates and agent.updates:  # The warm-up's pace says nothing now.
             self._affordable_steps, self._has_seen_updates = 1.0, True
 
         self._env.played(chunk)
-        actions, seen, game_over, info, _ = chunk.played
-        self.observations = jax.tree.map(lambda frames: frames[-1], seen.observation)
-        return (
-            actions,
-            seen._replace(truncated=seen.truncated.copy()),
-            _Results(
-                seen.reward,
-                game_over | seen.truncated,
-                lambda t, env: {name: values[t, env] for name, values in info.items()},
-            ),
-        )
-
-    def _account(self, results: _Results, rule: StopRule) -> np.ndarray:
-        """Adds steps to their episodes, and tells the rule. Returns what the last step ended."""
-        scores, ended, info = results
-        stops = [*(np.flatnonzero(ended[:-1].any(axis=1)) + 1).tolist(), len(ended)]
-        for start, stop in itertools.pairwise([0, *stops]):
-            if start:  # These games have restarted by themselves.
-                self.returns[ended[start - 1]] = self.lengths[ended[start - 1]] = 0
-            for row in scores[start:stop]:  # In order, so that no rounding depends on the chunks.
-                self.returns += row
-            self.lengths += stop - start
-            infos = {env: info(stop - 1, env) for env in np.flatnonzero(ended[stop - 1]).tolist()}
-            if scalars := {env: _finite_scalars(each) for env, each in infos.items() if each}:
-                rule.record_infos(scalars)
-            rule.record(self.returns, self.lengths, ended[stop - 1], ended[start:stop].size)
-        return ended[-1]
+        self.observations, self._running = summary.seen.observation, summary.running
+        actions, seen, _ = summary.played or (None, None, None)
+        seen = seen and seen._replace(truncated=seen.truncated.copy())
+        ended = summary.log.episodes(list(summary.info))
+        return _Turn(summary.length * count, ended, summary.needs_reset, actions, seen)
 
     def _record(self, first: Any, actions: Any, seen: TimeStep, in_chunks: bool) -> None:
         assert self._recorder and isinstance(self._agent, BaseAgent)
@@ -213,6 +206,10 @@ class Loop:
         self._recorder(*steps_between(first, actions, *seen))
 
 
-def _finite_scalars(info: Info) -> dict[str, float]:
-    values = {name: np.asarray(value, float).item() for name, value in named_scalars(info)}
-    return {name: value for name, value in values.items() if np.isfinite(value)}
+def _by_name(infos: Sequence[Info]) -> dict[str, np.ndarray]:
+    """The scalars of E infos as arrays [E], with NaN where one lacks a name."""
+    columns: dict[str, np.ndarray] = {}
+    for index, info in enumerate(infos):
+        for name, value in named_scalars(info):
+            columns.setdefault(name, np.full(len(infos), np.nan))[index] = np.asarray(value).item()
+    return columns

@@ -17,7 +17,7 @@ from runner.envs.factory import EnvFactory
 from runner.envs.vector import RunEnv
 from runner.output import console
 from runner.training.loop import Loop
-from runner.training.stop_rules import Rule
+from runner.training.stop_rules import MOST_LISTED, Rule
 
 
 class Phase(abc.ABC):
@@ -67,10 +67,12 @@ class Phase(abc.ABC):
         rule, self.rule = self.rule, None
         returns, lengths = rule.episodes() if rule else ([], [])
         infos = rule.info_means() if rule else {}
+        count = rule.num_episodes if rule else 0
         return {
-            f"{self.name}_average_return": float(np.mean(returns)) if returns else None,
-            f"{self.name}_episode_returns": returns,
-            f"{self.name}_episode_lengths": lengths,
+            f"{self.name}_average_return": rule.average_return() if rule else None,
+            **({f"{self.name}_episodes": count} if count > MOST_LISTED else {}),
+            f"{self.name}_episode_returns": returns[-MOST_LISTED:],
+            f"{self.name}_episode_lengths": lengths[-MOST_LISTED:],
             f"{self.name}_steps_per_second": rule.steps / self.seconds
             if rule and rule.steps
             else None,
@@ -121,6 +123,7 @@ class PlayedPhase(Phase):
                 stopwatch=self._stopwatch,
                 chunk_steps=plan.chunk_steps,
                 until_needed=self._until_needed,
+                keeps_steps=plan.keep_replay and not self._rule_type.evaluates,
             )
             self._opened = env, loop
         return self._opened

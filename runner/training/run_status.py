@@ -8,6 +8,7 @@ import numpy as np
 from replay.disk.storage import Tree
 from runner.config.plan import Plan
 from runner.output import console
+from runner.runs.metrics import episode_count
 from runner.training.phase import Phase
 
 _RECENT_EPISODES = 20
@@ -48,7 +49,7 @@ class RunStatus:
         plan, done = self._plan, len(self._rows)
         first = done - done % plan.iterations_per_task if len(set(plan.tasks)) > 1 else 0
         rows = self._rows[max(first, done - _RECENT_EPISODES) :]
-        return [score for row in rows for score in row["train_episode_returns"]]
+        return [score for row in rows for score in row["train_episode_returns"][-_RECENT_EPISODES:]]
 
     def _recent_rate(self, phase: Phase, steps: int) -> float:
         """The phase's steps/s in the last seconds. It is far faster before learning starts."""
@@ -91,7 +92,7 @@ def summary(row: Tree) -> str:
     parts = [console.counted(row["agent_steps"], "step")]
     for name in ("train", "eval"):
         if (rate := row[f"{name}_steps_per_second"]) is not None:
-            count, mean = len(row[f"{name}_episode_returns"]), row[f"{name}_average_return"]
+            count, mean = episode_count(row, name), row[f"{name}_average_return"]
             episodes = console.counted(count, "episode")
             score = f"return {mean:.1f} over {episodes}" if count else "no episode ended"
             parts.append(f"{name}: {score}, {rate:,.0f} steps/s")

@@ -4,13 +4,14 @@ import abc
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-# The scalars in the last info of each episode that has just ended, by the environment's index.
-FinalInfos = Mapping[int, dict[str, float]]
+from agents.core.episodes import EndedEpisodes, RunningEpisodes
+
+MOST_LISTED = 5_000  # A phase lists only its last episodes one by one. All count in its means.
 
 
 class Episodes(NamedTuple):
@@ -37,19 +38,21 @@ class Rule(abc.ABC):
         """How much of the budget is used."""
 
     def steps_left(self, num_envs: int) -> float:
-        return math.inf
+        return self.budget - self.steps if self.steps < self.budget else math.inf
 
     @property
-    def awaits_an_end(self) -> bool:
-        return self.evaluates or self.steps >= self.budget
+    def ends_left(self) -> float:
+        return math.inf if self.steps < self.budget else 1
 
     @abc.abstractmethod
-    def record(
-        self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray, steps: int
-    ) -> None: ...
+    def record(self, ended: EndedEpisodes, running: RunningEpisodes, steps: int) -> None: ...
 
-    @abc.abstractmethod
-    def record_infos(self, infos: FinalInfos) -> None: ...
+    @property
+    def num_episodes(self) -> int:
+        return len(self.episodes().returns)
+
+    def average_return(self) -> float | None:
+        return float(np.mean(returns)) if (returns := self.episodes().returns) else None
 
     @abc.abstractmethod
     def episodes(self) -> Episodes: ...
@@ -66,6 +69,8 @@ class TrainingSteps(Rule):
     evaluates = False
     in_mid_episode: bool = False
     info_totals: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # Sum, count.
+    unlisted: int = 0  # The episodes before those in `returns` and `lengths`,
+    unlisted_return: float = 0.0  # and the sum of their returns.
 
     @property
     def finished(self) -> bool:
@@ -75,22 +80,32 @@ class TrainingSteps(Rule):
     def spent(self) -> int:
         return self.steps
 
-    def record(
-        self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray, steps: int
-    ) -> None:
+    def record(self, ended: EndedEpisodes, running: RunningEpisodes, steps: int) -> None:
         self.steps += steps
-        self.returns += returns[ended].tolist()
-        self.lengths += lengths[ended].tolist()
-        self.in_mid_episode = len(ended) == 1 and not ended[0]
-
-    def steps_left(self, num_envs: int) -> float:
-        return self.budget - self.steps if self.steps < self.budget else math.inf
+        self.in_mid_episode = len(running.lengths) == 1 and bool(running.lengths[0])
+        if not len(ended.returns):
+            return
+        returns = np.concatenate([self.returns, ended.returns])
+        self.unlisted += len(dropped := returns[:-MOST_LISTED])
+        self.unlisted_return = _sum_in_order(self.unlisted_return, dropped)
+        self.returns = returns[-MOST_LISTED:].tolist()
+        self.lengths = (self.lengths + ended.lengths[-MOST_LISTED:].tolist())[-MOST_LISTED:]
+        for name, values in ended.infos.items():
+            if len(finite := values[np.isfinite(values)]):
+                total, count = self.info_totals.get(name, (0.0, 0))
+                self.info_totals[name] = [_sum_in_order(total, finite), count + len(finite)]
 
     def episodes(self) -> Episodes:
         return Episodes(self.returns, self.lengths)
 
-    def record_infos(self, infos: FinalInfos) -> None:
-        _add_up(self.info_totals, infos.values())
+    @property
+    def num_episodes(self) -> int:
+        return self.unlisted + len(self.returns)
+
+    def average_return(self) -> float | None:
+        if not self.returns:
+            return None
+        return float((self.unlisted_return + np.sum(self.returns)) / self.num_episodes)
 
     def info_means(self) -> dict[str, float]:
         return _means(self.info_totals)
@@ -114,22 +129,22 @@ class _InStartOrder(Rule):
     leading_steps: int = 0  # and took this many steps.
     infos: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)  # By episode.
 
-    def record(
-        self, returns: np.ndarray, lengths: np.ndarray, ended: np.ndarray, steps: int
-    ) -> None:
-        self.playing = self.playing or [self._start() for _ in ended]
+    def record(self, ended: EndedEpisodes, running: RunningEpisodes, steps: int) -> None:
+        self.playing = self.playing or [self._start() for _ in running.lengths]
         self.steps += steps
-        for env, episode in enumerate(self.playing):
-            self.returns[episode], self.lengths[episode] = float(returns[env]), int(lengths[env])
-            if ended[env]:
-                self.playing[env] = self._start()
+        for index, env in enumerate(ended.envs.tolist()):
+            episode, self.playing[env] = self.playing[env], self._start()
+            self.returns[episode] = float(ended.returns[index])
+            self.lengths[episode] = int(ended.lengths[index])
+            info = {name: float(values[index]) for name, values in ended.infos.items()}
+            if finite := {name: value for name, value in info.items() if math.isfinite(value)}:
+                self.infos[str(episode)] = finite
+        so_far = zip(self.playing, running.returns.tolist(), running.lengths.tolist(), strict=True)
+        for episode, score, length in so_far:
+            self.returns[episode], self.lengths[episode] = score, length
         first_unfinished = min(self.playing)
         self.leading_steps += sum(self.lengths[self.leading : first_unfinished])
         self.leading = first_unfinished
-
-    def record_infos(self, infos: FinalInfos) -> None:
-        for env, info in infos.items():
-            self.infos[str(self.playing[env] if self.playing else env)] = info
 
     def info_means(self) -> dict[str, float]:
         totals: dict[str, list[float]] = {}
@@ -165,6 +180,13 @@ class EpisodeCount(_InStartOrder):
     def spent(self) -> int:
         return self.leading
 
+    def steps_left(self, num_envs: int) -> float:
+        return math.inf
+
+    @property
+    def ends_left(self) -> float:
+        return max(self.budget - (len(self.returns) - len(self.playing)), 1)
+
     def episodes(self) -> Episodes:
         return self._first(min(self.budget, self.leading))
 
@@ -177,6 +199,8 @@ class EpisodesWithinSteps(_InStartOrder):
         return self.spent >= self.budget
 
     def steps_left(self, num_envs: int) -> float:
+        if self.steps < self.budget:
+            return self.budget - self.steps
         return (self.budget - self.spent) * num_envs
 
     def episodes(self) -> Episodes:
@@ -192,6 +216,11 @@ class EpisodesPastSteps(_InStartOrder):
 
     def episodes(self) -> Episodes:
         return self._first(min(self._count_ending_by(self.budget - 1) + 1, self.leading))
+
+
+def _sum_in_order(total: float, values: np.ndarray) -> float:
+    """Adds one value after another, so that no rounding depends on where chunks end."""
+    return float(np.cumsum(np.append(total, values))[-1])
 
 
 def _add_up(totals: dict[str, list[float]], infos: Iterable[dict[str, float]]) -> None:

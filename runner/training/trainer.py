@@ -169,7 +169,8 @@ class Trainer:
                 f"{self._directory.root}. Run the same command to go on."
             )
             signals.stop()
-        self._archive.keep_up_with(self._agent.replay)
+        if self._plan.keep_replay:  # Asking for the replay fetches its new rows from the device.
+            self._archive.keep_up_with(self._agent.replay)
         if time.monotonic() - self._saved_at >= self._plan.save_every_seconds:
             self._commit(self._state())
 

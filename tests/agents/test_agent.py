@@ -11,7 +11,11 @@ import pytest
 from agents import DQNAgent, LossOutput, RainbowAgent, seeds
 from agents.core.chunks import Limits
 from agents.core.executor import DivergenceError
-from agents.exploration import linearly_decaying_epsilon
+from agents.exploration import (
+    exponentially_decaying_epsilon,
+    linearly_decaying_epsilon,
+    takes_arrays,
+)
 from agents.networks.vector import MLPNetwork
 from replay.errors import SettingError
 from runner.envs.gymnax_lib import GymnaxEnv
@@ -77,6 +81,21 @@ def test_epsilon_is_one_until_learning_starts_then_linear():
     values = [linearly_decaying_epsilon(100, step, 20, 0.1) for step in (0, 20, 70, 120, 999)]
     assert values == pytest.approx([1, 1, 0.55, 0.1, 0.1])
     assert linearly_decaying_epsilon(0, 21, 20, 0.1) == 0.1
+
+
+def test_a_chunks_epsilons_are_those_of_its_steps_and_a_users_schedule_gets_each_alone():
+    @functools.wraps(linearly_decaying_epsilon)
+    def own(period, step, *rest):
+        return 0.0 if step % 2 else linearly_decaying_epsilon(period, step, *rest)
+
+    gin.parse_config("exponentially_decaying_epsilon.off_after = 90")
+    agent, steps = DQNAgent(**SMALL), range(0, 200, 7)
+    agent.epsilon_decay_period = 50
+    for agent.epsilon_fn in (own, linearly_decaying_epsilon, exponentially_decaying_epsilon):
+        assert takes_arrays(agent.epsilon_fn) == (agent.epsilon_fn is not own)
+        rates = agent.exploration_rates(steps, True)
+        assert list(rates) == [agent.exploration(step, True) for step in steps]
+    assert rates[12] > 0 == rates[13]
 
 
 @pytest.mark.parametrize("num_envs", [1, 3, 64])

@@ -15,7 +15,8 @@ from jax._src.interpreters import pxla
 from agents import DQNAgent
 from agents.backend import xla
 from agents.backend.convolutions import in_fast_layout
-from agents.core.chunks import Limits
+from agents.core.chunks import ChunkSpec, Limits
+from agents.core.episodes import RunningEpisodes
 from agents.core.state import ActorState
 from agents.networks.impala import max_pool
 from agents.stores.host_replay import as_trees
@@ -54,9 +55,10 @@ def programs(agent, env):
     rest = state._replace(actor=ActorState(()))
     found["observe"] = (compiled.observe, rest, state.actor, message)
     if env.compiled():
-        env_step, env_state = env.compiled()
-        request = executor.feed.request(env_state, Limits(1, np.ones(len(frames))), 0)
-        found["chunk"] = (compiled.play_and_learn, env_step, state, request)
+        running = RunningEpisodes.new(len(frames))
+        spec = ChunkSpec(*env.compiled(), running, Limits(1, 1, 1, 1))
+        player, arguments = executor.prepare_chunk(frames, spec)
+        found["chunk"] = (compiled.play, player, *arguments)
     return found
 
 

@@ -186,8 +186,12 @@ def test_float32_reaches_the_slots_of_a_million_evenly(stratified):
     """Summed naively, the last slots' share would be rounded to multiples of 1/16."""
     priorities = np.full(10**6, 0.7 if stratified else 1)
     priorities[::5] = 0
-    draw = jax.jit(lambda sums: sums.draw(jax.random.key(0), (4000, 32), stratified=stratified))
-    slots = np.ravel(draw(BlockSums.of(priorities))[0])
+    sums, arguments = BlockSums.of(priorities), (jax.random.key(0), (4000, 32))
+    draw = jax.jit(lambda s: s.draw(*arguments)[0] if stratified else s.draw_uniformly(*arguments))
+    slots = np.ravel(draw(sums))
+    if not stratified:
+        ranks = jax.random.randint(*arguments, 0, 800_000).ravel()
+        np.testing.assert_array_equal(slots, np.flatnonzero(priorities)[ranks])
     assert priorities[slots].all()
     for groups in (slots % 5 - 1, slots // 250_000):
         np.testing.assert_allclose(np.bincount(groups) / len(slots), 0.25, atol=0.005)

@@ -2,7 +2,11 @@ import platform
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
+
+from agents.backend import random_bits
 
 # A thread, as XLA's are, holds 40 MB and then takes and frees 30 MB of scratch ten times.
 UPDATES = """
@@ -50,3 +54,38 @@ def test_programs_are_kept_in_the_users_cache_unless_they_opt_out(opted_out, mon
     printed = subprocess.check_output([sys.executable, "-c", COMPILING], text=True)
     assert printed.strip() == ("None" if opted_out else "false")
     assert any(tmp_path.glob("levodopa/xla/*")) != opted_out
+
+
+@pytest.mark.slow
+def test_a_cached_program_that_was_cut_short_is_replaced(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
+    untuned = "assert jax.config.jax_persistent_cache_enable_xla_caches == 'none'"
+    code = COMPILING.replace("assert jax.config.jax_compilation_cache_dir is None", "") + untuned
+
+    def warns():
+        done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
+        return b"Error reading" in done.stderr
+
+    assert not warns()
+    for entry in (tmp_path / "cache").iterdir():
+        entry.write_bytes(entry.read_bytes()[:100])
+    assert (warns(), warns()) == (True, False)
+
+
+def test_the_shorter_threefry_gives_the_known_answers():
+    """Rows of key, counter and result, from Random123's known-answer tests."""
+    known = np.uint32(
+        [
+            [0, 0, 0, 0, 0x6B200159, 0x99BA4EFE],
+            [*[0xFFFFFFFF] * 4, 0x1CB996FC, 0xBB002BE7],
+            [0x13198A2E, 0x03707344, 0x243F6A88, 0x85A308D3, 0xC4923A9C, 0x483DF7A0],
+        ]
+    ).T
+    np.testing.assert_array_equal(jax.jit(random_bits.threefry)(*known[:4]), known[4:])
+
+
+@pytest.mark.parametrize("size", [1, 20_000])
+def test_the_faster_permutation_is_jaxs(size):
+    key, values = jax.random.PRNGKey(size), 3 * np.arange(size)
+    ours = jax.jit(random_bits.permutation)(key, values)
+    np.testing.assert_array_equal(ours, jax.jit(jax.random.permutation)(key, values))

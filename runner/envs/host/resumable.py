@@ -6,6 +6,7 @@ Only the statistics of normalising wrappers outlive a reset, and they are saved 
 """
 
 import dataclasses
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -89,19 +90,18 @@ class ResumableEnv:
         self._observations = step[0]
         return step
 
-    def compiled(self) -> tuple[CompiledStep, Any] | None:
+    def compiled(self, cap: float = math.inf) -> tuple[CompiledStep, Any] | None:
         return self._compilable.compiled() if self._compilable else None
 
     def played(self, chunk: Chunk) -> None:
         assert self._compilable
         self._compilable.take_over(chunk.env_state)
-        rewards = chunk.played.seen.reward.sum(axis=0, dtype=np.float64).tolist()
-        for log, actions, reward in zip(
-            self.logs, chunk.played.action.T.tolist(), rewards, strict=True
-        ):
+        played = chunk.summary.played
+        rewards = played.seen.reward.sum(axis=0, dtype=np.float64).tolist()
+        for log, actions, reward in zip(self.logs, played.action.T.tolist(), rewards, strict=True):
             log.actions.extend(actions)
             log.total_reward += reward
-        self._observations = chunk.played.seen.observation[-1]
+        self._observations = played.seen.observation[-1]
 
     def statistics(self) -> Tree:
         return pooled([each.state() for each in self._normalizers] or [{}])

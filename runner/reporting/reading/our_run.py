@@ -33,7 +33,7 @@ from runner.reporting.runs import (
 )
 from runner.runs import divergence, metrics
 from runner.runs.history import History
-from runner.runs.metrics import column, columns
+from runner.runs.metrics import column, columns, episode_count
 from runner.runs.run_directory import RunDirectory
 from runner.sweeps.job import ERROR_FILE
 from runner.training import batch_record
@@ -127,7 +127,7 @@ def _run(folder: Path, description: Tree, notes: Notes) -> Run:
         hours=column(rows, "elapsed_seconds") / 3600,
         returns=returns(scalars),
         episodes={
-            kind: np.array([len(row.get(f"{phase}_episode_returns", ())) for row in rows], float)
+            kind: np.array([episode_count(row, phase) for row in rows], float)
             for kind, phase in ((TRAINING, "train"), (EVALUATION, "eval"))
         },
         last_episodes=_last_episodes(rows),

@@ -9,6 +9,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from replay.disk import storage
 from replay.disk.storage import Tree
+from runner.runs.metrics import episode_count
 
 _FILE = "events.out.tfevents.{}.levodopa"
 
@@ -41,7 +42,7 @@ class EventFile:
         scalars = {_TAGS.get(name, f"Run/{name}"): value for name, value in row.items()}
         for phase in ("train", "eval"):
             if row[f"{phase}_steps_per_second"] is not None:
-                scalars[f"{phase.title()}/NumEpisodes"] = len(row[f"{phase}_episode_returns"])
+                scalars[f"{phase.title()}/NumEpisodes"] = episode_count(row, phase)
         values = [
             Summary.Value(tag=tag, simple_value=value)
             for tag, value in scalars.items()

@@ -9,7 +9,7 @@ import numpy as np
 
 from agents import OffPolicyAgent
 from agents.agent import BaseAgent
-from agents.stores.ring import ring_bytes
+from agents.stores.row_ring import ring_bytes
 from replay.errors import SettingError
 from runner.config.plan import Plan
 from runner.output import console
@@ -33,9 +33,11 @@ def choose(
     """Places the replay. `recorded` is where a stored run had it, and `room` the device's bytes.
 
     An environment that `is_jax` gains from a ring on a CPU too, as its chunks then span updates.
+    There a rollout agent has a ring as well, for the latest steps, which changes no result.
     """
     asked = plan.replay_location
-    if plan.replay_dir or not isinstance(agent, OffPolicyAgent):
+    recorded = recorded if isinstance(agent, OffPolicyAgent) else None
+    if not _can_have_ring(plan, agent, is_jax):
         wording = "fixed replay on the host" if plan.replay_dir else "rollouts on the device"
         if asked not in ("auto", "host" if plan.replay_dir else "device"):
             console.warn(f"Runner.replay_location has no effect: this run has its {wording}.")
@@ -46,7 +48,7 @@ def choose(
     placement = Placement("host", 0, "replay on the host")
     if wanted == "device":
         capacity = agent.replay_size.replay_capacity
-        needed = ring_bytes(capacity, agent.executor.programs.example_step)
+        needed = _ring_bytes(agent)
         sizes = f"needs {console.size(needed)} on the device, which has {console.size(room)} for it"
         if needed <= room:
             placement = Placement(
@@ -76,11 +78,20 @@ def room_for_ring(spare_on_host: float) -> float:
     return max((jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0) - WORKING_BYTES, 0)
 
 
-def wanted_bytes(plan: Plan, agent: BaseAgent) -> int:
+def wanted_bytes(plan: Plan, agent: BaseAgent, *, is_jax: bool) -> int:
     """The bytes that the replay would take on an accelerator, or 0 if it stays on the host."""
-    if plan.replay_dir or plan.replay_location == "host" or not isinstance(agent, OffPolicyAgent):
-        return 0
-    return ring_bytes(agent.replay_size.replay_capacity, agent.executor.programs.example_step)
+    has_ring = plan.replay_location != "host" and _can_have_ring(plan, agent, is_jax)
+    return _ring_bytes(agent) if has_ring else 0
+
+
+def _can_have_ring(plan: Plan, agent: BaseAgent, is_jax: bool) -> bool:
+    return not plan.replay_dir and (is_jax or isinstance(agent, OffPolicyAgent))
+
+
+def _ring_bytes(agent: BaseAgent) -> int:
+    step = agent.executor.programs.example_step
+    step = step if isinstance(agent, OffPolicyAgent) else step._replace(extras=())
+    return ring_bytes(agent.replay_size.replay_capacity, step)
 
 
 def limits() -> tuple[float, float]:
@@ -88,19 +99,25 @@ def limits() -> tuple[float, float]:
     return resources.memory_limit(), room_for_ring(0)
 
 
-def with_placement(needs: Needs, placement: Placement, agent: BaseAgent) -> Needs:
+def with_placement(needs: Needs, placement: Placement, agent: BaseAgent, copies: int = 1) -> Needs:
+    """Adds what the device holds, of which a batch of seeds has two `copies` between chunks."""
     if jax.default_backend() == "cpu":
-        return dataclasses.replace(needs, memory=needs.memory + placement.device_bytes)
+        return dataclasses.replace(needs, memory=needs.memory + copies * placement.device_bytes)
     learner = sum(leaf.nbytes for leaf in jax.tree.leaves(agent.learner))
-    return dataclasses.replace(needs, device=placement.device_bytes + learner)
+    return dataclasses.replace(needs, device=copies * (placement.device_bytes + learner))
 
 
-def reserve(num_bytes: float) -> bool:
-    """Claims GPU memory, which JAX then keeps. Returns False if other processes hold too much."""
+def reserve(num_bytes: float, seeds: int = 1) -> bool:
+    """Claims GPU memory for each seed, which JAX then keeps. False if others hold too much.
+
+    The allocator rounds each region up to a power of two, and never takes a smaller one than its
+    last. So the pieces are claimed one by one, as the run will ask for them, the smallest first.
+    """
     if num_bytes and jax.default_backend() != "cpu":
-        megabytes = int(num_bytes + WORKING_BYTES) // 2**20
+        held, pieces = [], sorted([WORKING_BYTES, *[int(num_bytes)] * seeds])
         try:
-            jnp.zeros((megabytes, 2**20), np.uint8).block_until_ready()
+            for piece in pieces:
+                held.append(jnp.zeros((-(-piece // 2**20), 2**20), np.uint8).block_until_ready())
         except jax.errors.JaxRuntimeError:
             return False
     return True

@@ -13,7 +13,17 @@ from replay.fixed_replay_buffer import FixedReplayBuffer
 from runner import train
 from runner.envs.factory import EnvFactory
 from runner.envs.gymnax_lib import GymnaxEnv
-from tests.helpers import assert_same_outcome, cartpole_flags, metrics, slow_except, stop_at
+from runner.run_experiment import create_runner, load_gin_configs
+from tests.helpers import (
+    ROOT,
+    TINY_CARTPOLE,
+    assert_same_outcome,
+    cartpole_flags,
+    metrics,
+    slow_except,
+    stop_at,
+    training_flags,
+)
 from tests.parts import Corridor
 
 CORRIDOR = ["import tests.parts", "Runner.create_environment_fn = @corridor"]
@@ -49,6 +59,51 @@ def test_chunks_equal_single_steps_across_restarts_truncations_and_a_resume(
     lengths = [row[f"{phase}_episode_lengths"] for row in rows for phase in ("train", "eval")]
     times = [row[f"{phase}_info/time"] for row in rows for phase in ("train", "eval")]
     assert times == pytest.approx(list(map(np.mean, lengths)))
+
+
+@pytest.mark.parametrize(
+    ("preset", "fixed_loops"),
+    slow_except([("pqn_cartpole.gin", False), ("rainbow_cartpole.gin", True)]),
+)
+def test_rows_fetched_in_bulk_make_the_replay_that_single_steps_make(
+    preset, fixed_loops, monkeypatch
+):
+    """The ring wraps more than once between saves. A GPU gets the `fixed_loops`."""
+    monkeypatch.setattr("agents.backend.loops.tests_wait_for_host", lambda: fixed_loops)
+    bindings = [*TINY_CARTPOLE, *CORRIDOR[:2], "Runner.num_envs = 3", "Agent.stack_size = 3"]
+    bindings += ["Runner.max_steps_per_episode = 5", "ReplayBuffer.replay_capacity = 75"]
+    bindings += ["Agent.rollout_length = 4" if "pqn" in preset else "Agent.min_replay_history = 20"]
+    stores = []
+    for run, chunk_steps in (("steps", 0), ("chunks", 99)):
+        load_gin_configs(preset, [*bindings, f"Runner.chunk_steps = {chunk_steps}"])
+        (runner := create_runner(run)).run_experiment()
+        store = runner.agent.replay.row_store
+        stores.append([store.rings.counts, store.kinds, *(c[:] for c in store.columns.values())])
+    jax.tree.map(np.testing.assert_array_equal, *stores)
+    assert_same_outcome("chunks", "steps")
+    assert all(row["replay_seconds"] == 0 for row in metrics("chunks"))
+
+
+@pytest.mark.slow
+def test_craftax_logs_its_achievements_and_resumes_exactly():
+    pytest.importorskip("craftax")
+
+    def flags(run):
+        bindings = [
+            "Runner.num_envs = 4",
+            "Runner.num_iterations = 2",
+            "Runner.training_steps = 900",
+        ]
+        bindings += ["MLPNetwork.hidden_units = 16", "ReplayBuffer.batch_size = 32"]
+        return training_flags(ROOT / "examples" / "craftax_classic.gin", run, bindings)
+
+    assert train.main(flags("unbroken")) == 0
+    with stop_at(1_111):
+        train.main(flags("stopped"))
+    assert train.main(flags("stopped")) == 0
+    assert_same_outcome("stopped", "unbroken")
+    logged = [v for name, v in metrics("stopped")[-1].items() if "_info/Achievements/" in name]
+    assert len(logged) == 22 and 0 < max(logged) <= 100
 
 
 class Counter:

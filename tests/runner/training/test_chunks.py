@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from agents.agent import BaseAgent
+from agents.core.feed import Feed
 from runner import train
 from runner.training import loop
 from tests.helpers import assert_same_outcome, metrics, slow_except, stop_at, training_flags
@@ -68,15 +68,28 @@ def test_where_chunks_end_changes_nothing(case, optimised):
 
 
 @pytest.mark.slow
+def test_the_loops_of_a_fixed_length_that_a_gpu_gets_play_atari_as_single_steps_do(monkeypatch):
+    """The warm-up is too short for a return, so updates are owed at first."""
+    more = ["RainbowAgent.min_replay_history = 1", "RainbowAgent.update_horizon = 6"]
+    more += ["RainbowAgent.update_period = 3"]
+    monkeypatch.setattr("agents.backend.loops.tests_wait_for_host", lambda: True)
+    assert train.main(flags("device", "steps", *more, "Runner.chunk_steps = 0")) == 0
+    with stop_at(333):
+        train.main(flags("device", "chunks", *more, "Runner.chunk_steps = 7"))
+    assert train.main(flags("device", "chunks", *more)) == 0
+    assert_same_outcome("chunks", "steps")
+
+
+@pytest.mark.slow
 def test_slow_steps_come_in_short_chunks_so_that_a_signal_is_heard(monkeypatch):
     """By this clock a step takes a fifth of what a chunk may."""
-    lengths, play_chunk, now = [], BaseAgent.play_chunk, time.perf_counter()
+    lengths, receive, now = [], Feed.receive, time.perf_counter()
 
-    def timed(*arguments):
-        lengths.append((chunk := play_chunk(*arguments)).length)
-        return chunk
+    def timed(feed, result):
+        lengths.append((summary := receive(feed, result)).length)
+        return summary
 
-    monkeypatch.setattr(BaseAgent, "play_chunk", timed)
+    monkeypatch.setattr(Feed, "receive", timed)
     monkeypatch.setattr(
         time, "perf_counter", lambda: now + sum(lengths) * loop._CHUNK_SECONDS / 4.9
     )

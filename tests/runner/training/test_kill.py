@@ -139,6 +139,13 @@ def kill_at_random(flags, run, kills, seconds, at_steps=()):
 SMALL_RAINBOW = ["import tests.parts", "RainbowAgent.network = @SmallNetwork"]
 PACKS = {
     "rainbow.gin": [*settings("RainbowAgent", "Qbert", 1, 1500), *SMALL_RAINBOW],
+    "dqn_minatar.gin": [
+        *("Runner.batch_seeds = True", "Runner.chunk_steps = 64", "Runner.num_iterations = 6"),
+        *("Runner.training_steps = 1_000", "DQNAgent.min_replay_history = 100"),
+        *("MinAtarNetwork.hidden_units = 8", "MinAtarNetwork.convolutions = [(2, 3, 3)]"),
+        *("ReplayBuffer.batch_size = 4", "ReplayBuffer.replay_capacity = 2_000"),
+        *("Runner.interventions = [@Resets()]", "Resets.period = 1_700"),
+    ],
     "ppo_cartpole.gin": ["Runner.num_iterations = 6", "Runner.evaluation_steps = 100"],
     "pqn_minatar.gin": [
         *("Runner.num_iterations = 4", "Runner.training_steps = 10_000", "Runner.num_envs = 16"),
@@ -150,6 +157,12 @@ PACKS = {
 @pytest.mark.slow
 def test_ten_kills_of_a_pack_of_five_on_minatar():
     check_pack("pqn_minatar.gin", kills=10)
+
+
+@pytest.mark.slow
+def test_ten_kills_of_a_batch_of_five():
+    """With one environment, each seed ends its iterations at steps of its own."""
+    check_pack("dqn_minatar.gin", kills=10)
 
 
 def check_pack(preset, kills):

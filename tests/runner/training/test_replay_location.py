@@ -82,3 +82,21 @@ def test_the_runs_of_a_sweep_divide_the_card_unless_the_user_has(monkeypatch):
     assert environment_for("0", 3)["XLA_CLIENT_MEM_FRACTION"] == "0.2500"
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.1")
     assert "XLA_CLIENT_MEM_FRACTION" not in environment_for("0", 3)
+
+
+def test_reserving_rainbows_ring_leaves_room_for_a_second_run_on_a_card_of_24_gb(monkeypatch):
+    """By a model of XLA's allocator, whose regions are powers of two that never shrink."""
+    regions, free = [2**21], [0]
+
+    def allocate(shape, _):
+        size = np.prod(shape)
+        if max(free) < size:
+            regions.append(max(2 ** int(np.ceil(np.log2(size))), regions[-1]))
+            free.append(regions[-1])
+        free[int(np.argmax(free))] -= size
+        return mock.Mock()
+
+    monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+    monkeypatch.setattr("jax.numpy.zeros", allocate)
+    assert replay_location.reserve(7.1e9)
+    assert 7.1e9 + replay_location.WORKING_BYTES < sum(regions) < 11e9
