@@ -28,7 +28,8 @@ def stop_before_a_commit(event, arguments):
     if event == "os.rename" and str(arguments[1]).endswith("state.2.safetensors"):
         os.kill(os.getpid(), signal.SIGSTOP)
 
-sys.addaudithook(stop_before_a_commit)
+if "pytest" not in sys.modules:  # A resume in the test's own process imports this too.
+    sys.addaudithook(stop_before_a_commit)
 """
 
 
