@@ -173,7 +173,8 @@ def test_commands_and_code_run(monkeypatch):
     )
     for page in PAGES:
         names = {}
-        for kind, block in blocks(page):
+        for kind, text in blocks(page):
+            block = text.replace("batch_size_8192", "batch_size_400")  # A debug run has 400 steps.
             if kind == "python":
                 run_block(block, names)
             for words in commands(block) if kind == "sh" else ():
