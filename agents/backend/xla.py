@@ -39,6 +39,10 @@ class Compiler:
             function = jax.default_matmul_precision("float32")(function)
         return jax.jit(function, compiler_options=self._options(), **options)
 
+    def with_threads(self) -> "Compiler":
+        """The same options for a batch of seeds, whose work is worth threads at any size."""
+        return dataclasses.replace(self, num_weights=_FEW_WEIGHTS)
+
     def _options(self) -> dict[str, Any] | None:
         if jax.default_backend() == "gpu":
             return {"xla_gpu_deterministic_ops": self.deterministic}

@@ -49,7 +49,8 @@ class Programs:
         self.act = self.jit(self._act, static_argnums=0)
         options = {"static_argnums": 0, "donate_argnums": 1}
         self.play = self.jit(Player.play, **options)
-        self.play_seeds = self.jit(jax.vmap(Player.play, (None, 0, 0, 0, 0)), **options)
+        for_seeds = self.traced(jax.vmap(Player.play, (None, 0, 0, 0, 0)))
+        self.play_seeds = compiler.with_threads().jit(for_seeds, **options)
         self.observe = self.jit(self._observe, donate_argnums=0)
         self.truncate = self.jit(self._truncate, donate_argnums=0)
         self.train = self.jit(self._train, donate_argnums=(0, 1, 2))
