@@ -24,7 +24,7 @@ from runner.pack import Pack
 from runner.run_experiment import create_runner, load_gin_configs, prepare_process
 from runner.runs import metrics
 
-TURNS, ITERATIONS = 3, 3
+ITERATIONS = 3
 
 
 class Case(NamedTuple):
@@ -34,6 +34,7 @@ class Case(NamedTuple):
     agent: str = "pqn"
     seeds: int = 1
     batch_seeds: bool = False
+    turns: int = 3
 
 
 CASES = {
@@ -41,7 +42,7 @@ CASES = {
     "pqn_1024": Case("PQN, 1,024 environments", 1024, 1_310_720),
     "pack": Case("PQN, 16 seeds of 16 environments, in threads", 16, 128_000, seeds=16),
     "batch": Case("The same seeds in one batch", 16, 128_000, seeds=16, batch_seeds=True),
-    "dqn": Case("DQN, 4 environments", peers.DQN_ENVS, 64_000, "dqn"),
+    "dqn": Case("DQN, 4 environments", peers.DQN_ENVS, 64_000, "dqn", turns=7),
 }
 
 
@@ -139,7 +140,7 @@ def rows(names: Sequence[str] = tuple(CASES)) -> Iterator[Row]:
     prepare_process()
     for case, peer in zip(cases, compiled, strict=True):
         with sharing.among_seeds():  # The turns compile once.
-            own, outside, theirs = np.transpose([(*ours(case), peer()) for _ in range(TURNS)])
+            own, outside, theirs = np.transpose([(*ours(case), peer()) for _ in range(case.turns)])
         name = "Rejax" if case.agent == "pqn" else "the plain scan"
         figures = f"{spread(own, 0)}; {name} {spread(theirs, 0)}; ratio {spread(own / theirs)}"
         yield f"{case.title}, steps/s", figures
