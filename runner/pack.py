@@ -75,7 +75,10 @@ class Pack:
         """Settles the seed in each lane of the batch, or no lanes if the seeds are no batch."""
         first, self._lanes = self.runners[0], list[int]()
         if first.batches_seeds:
-            lanes = batching.lanes(seeds, [RunDirectory(self.root / seed_folder(s)) for s in seeds])
+            runs = [RunDirectory(self.root / seed_folder(seed)) for seed in seeds]
+            if first.fork:  # Forks go on as their parents.
+                runs = [run if run.run_json.exists() else first.fork.parent for run in runs]
+            lanes = batching.lanes(seeds, runs, is_bound=first.batch_seeds is not None)
             self._lanes = lanes if len(lanes) > 1 else []
         elif first.batch_seeds:
             console.warn(f"Runner.batch_seeds has no effect: {first.batch_obstacle}.")
@@ -158,6 +161,7 @@ class Pack:
             raise SettingError(
                 f"{count} seeds do not fit in {console.size(memory)} of memory{on_device}, and "
                 f"{fit} would. Train fewer at once, or lower ReplayBuffer.replay_capacity.\n"
+                + "A batch needs more than Runner.batch_seeds = False does.\n" * bool(self._lanes)
                 + self._needs.text(count)
             )
 

@@ -1,6 +1,8 @@
 """Settings of the whole process that suit training. Importing or building an agent changes none."""
 
+import contextlib
 import functools
+import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +10,6 @@ from typing import Any
 
 import jax
 import platformdirs
-from jax._src import compilation_cache
 
 from agents.backend import allocator, random_bits
 
@@ -26,13 +27,17 @@ def prepare_process() -> None:
     # By default JAX takes 75% of a GPU when it first uses it, and leaves none for a second run.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     allocator.keep_freed_memory()
-    random_bits.shorten_on_cpu()
     # XLA's cache of tuned kernels ignores whether they must be deterministic. After one run with
     # gpu_options.deterministic = False, it would keep later runs from resuming exactly.
     if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-    if not isinstance(read := compilation_cache.get_executable_and_time, functools.partial):
-        compilation_cache.get_executable_and_time = functools.partial(_read_or_remove, read)
+    # These two change JAX's internals, and only save time. A later JAX may have moved them.
+    with contextlib.suppress(ImportError, AttributeError):
+        random_bits.shorten_on_cpu()
+    with contextlib.suppress(ImportError, AttributeError):
+        cache: Any = importlib.import_module("jax._src.compilation_cache")
+        if not isinstance(read := cache.get_executable_and_time, functools.partial):
+            cache.get_executable_and_time = functools.partial(_read_or_remove, read)
     if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = platformdirs.user_cache_path("levodopa") / "xla"
         jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -218,9 +218,8 @@ class Runner:
             with contextlib.closing(self._create_trainer()) as trainer:
                 trainer.resume_or_start()
                 placed: Tree = {"replay_location": self._placement.location}
-                if not trainer.finished and (
-                    news := batching.change(directory.description(), batch)
-                ):
+                before = self.fork.description if self.fork else directory.description()
+                if not trainer.finished and (news := batching.change(before, batch)):
                     console.warn(f"The run may differ from an unbroken one: {news}.")
                     placed["batch"] = batch
                 directory.describe(directory.description() | placed, self.config)

@@ -80,7 +80,7 @@ def _sweep(options: flags.FlagValues) -> None:
     due = [run for run in runs if statuses[run.folder].state not in left_alone]
     machine = hardware.this_machine()
     at_once = options.jobs or max(len(machine.gpus), 1)
-    jobs = packs.group(due, _pack_sizes(due, needs, options, resources, machine, at_once))
+    jobs = packs.group(due, _pack_sizes(due, needs, options, resources, machine, at_once), root)
     in_jobs = f" by {console.counted(len(jobs), 'job')}" * (len(jobs) < len(due))
     console.say(
         f"{len(due):,} of {console.counted(len(runs), 'run')} to be started{in_jobs}, in {root}"

@@ -1,13 +1,13 @@
 """Makes JAX's random numbers cheaper on a CPU, without changing a bit of them."""
 
 import functools
+import importlib
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.random import threefry2x32_p
 from jax.interpreters import mlir
 
 _Words = tuple[jax.Array, jax.Array]
@@ -66,4 +66,5 @@ def permutation(key: jax.Array, values: Any) -> jax.Array:
 @functools.cache
 def shorten_on_cpu() -> None:
     """Holds for all that the process compiles from now on."""
-    mlir.register_lowering(threefry2x32_p, mlir.lower_fun(threefry), platform="cpu")
+    primitive = importlib.import_module("jax.extend.random").threefry2x32_p
+    mlir.register_lowering(primitive, mlir.lower_fun(threefry), platform="cpu")

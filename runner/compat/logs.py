@@ -19,7 +19,8 @@ _LOG_FILE, _METRICS_FILE = "log_{}", "pickle_{}.pkl"
 def write(folder: Path, rows: list[Tree]) -> None:
     """Writes the log that ends with the last of these metrics, and keeps the last four logs."""
     if rows:
-        log = {f"iteration_{row['iteration']}": _statistics(row) for row in rows}
+        pairs = zip([None, *rows], rows, strict=False)
+        log = {f"iteration_{row['iteration']}": _statistics(row, before) for before, row in pairs}
         with storage.atomic_write(folder / _LOG_FILE.format(len(rows) - 1)) as file:
             pickle.dump(log, file, protocol=4)
     for number, path in storage.numbered_files(folder, _LOG_FILE).items():
@@ -27,11 +28,16 @@ def write(folder: Path, rows: list[Tree]) -> None:
             storage.remove(path)
 
 
-def _statistics(row: Tree) -> Tree:
+def _statistics(row: Tree, before: Tree | None) -> Tree:
+    """A row that lists only its last episodes also gets the totals that the lists cannot give."""
     statistics: Tree = {}
+    if "train_episodes" in row:
+        statistics["train_steps"] = [row["agent_steps"] - (before["agent_steps"] if before else 0)]
     for phase in ("train", "eval"):
         if phase == "train" or row["eval_steps_per_second"] is not None:
             average = row[f"{phase}_average_return"]
+            if f"{phase}_episodes" in row:
+                statistics[f"{phase.title()}/NumEpisodes"] = [row[f"{phase}_episodes"]]
             statistics |= {
                 f"{phase}_episode_lengths": row[f"{phase}_episode_lengths"],
                 f"{phase}_episode_returns": row[f"{phase}_episode_returns"],
@@ -74,7 +80,8 @@ def _row(statistics: Tree) -> Tree:
         return next((float(statistics[name][0]) for name in names if name in statistics), None)
 
     row: Tree = {
-        "train_steps": float(sum(statistics.get("train_episode_lengths", [math.nan]))),
+        "train_steps": first("train_steps")
+        or float(sum(statistics.get("train_episode_lengths", [math.nan]))),
         "train_steps_per_second": first("train_average_steps_per_second"),
     }
     for phase in ("train", "eval"):

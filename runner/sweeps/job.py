@@ -19,6 +19,7 @@ from runner.runs.writing import explaining_write_errors, is_in_use
 from runner.sweeps import packs
 from runner.sweeps.hardware import GPU_SHARE
 from runner.sweeps.manifest import PlannedRun
+from runner.training.start.batching import stored_batch
 
 LOG_FILE, ERROR_FILE = "train.log", "error.txt"
 
@@ -65,7 +66,7 @@ class Job:
         """Runs `runner.train` to its end, and returns its exit status."""
         first, *others = places
         flags = [*self.runs[0].flags, f"--base_dir={first}"]
-        if others:
+        if others or stored_batch(RunDirectory(first)):
             flags = [*packs.flags(self.runs), f"--base_dir={first.parent}"]
         for folder in others:
             with storage.appending(folder / LOG_FILE) as log:

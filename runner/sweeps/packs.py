@@ -3,22 +3,28 @@
 import itertools
 import math
 from collections.abc import Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
+from runner.runs.run_directory import RunDirectory
 from runner.sweeps.manifest import PlannedRun
+from runner.training.start.batching import stored_batch
 
 MOST_SEEDS = 8  # The default's limit. With more threads than this, the GIL is the bottleneck.
 
 
-def group(runs: Sequence[PlannedRun], sizes: dict[str, int]) -> list[list[PlannedRun]]:
-    """Groups runs into jobs, in the runs' order. `sizes` has the most seeds, by a run's folder."""
-    by_setting: dict[tuple[str, ...], list[PlannedRun]] = {}
+def group(runs: Sequence[PlannedRun], sizes: dict[str, int], root: Path) -> list[list[PlannedRun]]:
+    """Groups runs into jobs, in the runs' order. `sizes` has the most seeds, by a run's folder.
+
+    The seeds that are left of a batch stay one job, which gives them their lanes again.
+    """
+    by_setting: dict[tuple[object, ...], list[PlannedRun]] = {}
     for run in runs:
-        setting = (str(PurePath(run.folder).parent), *run.flags[:-1])
+        batch = stored_batch(RunDirectory(root / run.folder)) or None
+        setting = (batch, str(PurePath(run.folder).parent), *run.flags[:-1])
         by_setting.setdefault(setting, []).append(run)
     jobs = []
-    for seeds in by_setting.values():
-        count = math.ceil(len(seeds) / sizes[seeds[0].folder])
+    for (was_batched, *_), seeds in by_setting.items():
+        count = 1 if was_batched else math.ceil(len(seeds) / sizes[seeds[0].folder])
         edges = [len(seeds) * index // count for index in range(count + 1)]  # As even as can be.
         jobs += [seeds[start:stop] for start, stop in itertools.pairwise(edges)]
     places = {run.folder: place for place, run in enumerate(runs)}

@@ -9,7 +9,6 @@ import optax
 import pytest
 
 from agents import DQNAgent, LossOutput, RainbowAgent, seeds
-from agents.core.chunks import Limits
 from agents.core.executor import DivergenceError
 from agents.exploration import (
     exponentially_decaying_epsilon,
@@ -20,6 +19,8 @@ from agents.networks.vector import MLPNetwork
 from replay.errors import SettingError
 from runner.envs.gymnax_lib import GymnaxEnv
 from runner.envs.jax_envs import JaxEnvs
+from runner.training.loop import Loop
+from runner.training.stop_rules import ExactTrainingSteps
 from tests.parts import Corridor
 
 SMALL = {
@@ -404,12 +405,8 @@ def test_a_chunk_ends_at_a_copy_to_a_target_that_acts():
         **SMALL | {"observation_shape": (2,), "num_actions": 2},
         **{"min_replay_history": 0, "target_update_period": 5, "act_with_target": True},
     )
-    observations = env.reset()
-    while agent.training_steps < 15:
-        chunk = agent.play_chunk(
-            observations, *env.compiled(), Limits(64, np.inf * np.ones(1), np.inf, False)
-        )
-        env.played(chunk)
-        observations = chunk.played.seen.observation[-1]
+    loop = Loop(env, agent, None, chunk_steps=64)
+    for _ in loop.run(ExactTrainingSteps(15)):
+        loop._affordable_steps = 64  # Whatever the clock says.
         lengths.append(agent.training_steps)
-    assert lengths == [4, 5, 8, 10, 12, 15]
+    assert lengths == [1, 4, 5, 8, 10, 12, 15]

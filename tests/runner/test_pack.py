@@ -116,7 +116,7 @@ def planned(setting, seed):
 
 def test_a_sweep_packs_each_settings_seeds_evenly():
     runs = [planned(game, seed) for seed in range(5) for game in "ab"]
-    jobs = packs.group(runs, {run.folder: 4 if run.folder < "b" else 5 for run in runs})
+    jobs = packs.group(runs, {run.folder: 4 if run.folder < "b" else 5 for run in runs}, Path())
     assert list(map(packs.flags, jobs)) == [
         ["--game=a", "--seeds=0,1"],
         ["--game=b", "--seeds=0,1,2,3,4"],

@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,13 @@ from safetensors.numpy import load_file
 from agents.backend.seed_batch import Call, SeedBatch
 from agents.core.chunks import Player
 from runner import train
+from runner.compat import logs
 from runner.pack import Pack
 from runner.run_experiment import load_gin_configs
+from runner.runs.run_directory import RunDirectory
+from runner.sweeps import packs
+from runner.sweeps.manifest import PlannedRun
+from runner.training.start import batching
 from tests.helpers import (
     TINY_CARTPOLE,
     assert_same_outcome,
@@ -138,3 +144,36 @@ def test_seeds_with_the_replay_on_the_device_share_one_program(monkeypatch):
         pack.run_experiment()
     assert len(played) == 3 and len(set(played)) == 1
     assert len({runner.agent.executor.programs for runner in pack.runners}) == 1
+
+
+def stored_in_batches(batches):
+    """Descriptions for the runs seed_<n>, as `stored_batch` reads them."""
+
+    def description(run):
+        return {"batch": batches[int(run.root.name.removeprefix("seed_"))]}
+
+    return mock.patch.object(RunDirectory, "description", description)
+
+
+def test_seeds_that_were_trained_alone_go_on_alone_unless_a_batch_is_asked_for():
+    runs = [RunDirectory(f"seed_{seed}") for seed in range(2)]
+    with stored_in_batches([None, None]):
+        found = [batching.lanes([0, 1], runs, is_bound=is_bound) for is_bound in (False, True)]
+    assert found == [[], [0, 1]]
+
+
+def test_a_resumed_sweep_keeps_the_seeds_of_each_batch_together():
+    due = [PlannedRun(f"seed_{seed}", [f"--seed={seed}"], 1, None) for seed in range(3, 8)]
+    with stored_in_batches([[0, 1, 2, 3]] * 4 + [[4, 5, 6, 7]] * 4):
+        jobs = packs.group(due, {run.folder: 2 for run in due}, Path())
+    assert [[run.folder[-1] for run in job] for job in jobs] == [["3"], ["4", "5", "6", "7"]]
+
+
+def test_dopamines_log_has_the_totals_of_a_row_that_lists_only_its_last_episodes():
+    row = {"iteration": 0, "agent_steps": 200, "train_episodes": 20, "train_average_return": 1.0}
+    row |= {"train_episode_lengths": [10], "train_episode_returns": [1.0]}
+    logs.write(
+        Path("run/logs"), [row | {"train_steps_per_second": 1, "eval_steps_per_second": None}]
+    )
+    (read,) = logs.read(Path("run"), print)
+    assert (read["train_steps"], read["train_episodes"]) == (200, 20)

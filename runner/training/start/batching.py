@@ -1,6 +1,5 @@
 """Whether the seeds of a pack train as one batch, and in which lanes."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -27,16 +26,24 @@ def is_wanted(plan: Plan) -> bool:
     return jax.default_backend() != "cpu" if plan.batch_seeds is None else plan.batch_seeds
 
 
-def lanes(seeds: Sequence[int], runs: Sequence[RunDirectory]) -> list[int]:
+def stored_batch(run: RunDirectory) -> tuple[int, ...] | None:
+    """The seeds of a run's last batch, () if it was trained alone, or None if it has not begun."""
+    try:
+        return tuple(run.description()["batch"] or ())
+    except UserError:  # If it is damaged, its runner reports that.
+        return None
+
+
+def lanes(seeds: Sequence[int], runs: Sequence[RunDirectory], *, is_bound: bool) -> list[int]:
     """The seed in each lane of the batch for these seeds, whose `runs` may have begun.
 
     Seeds that were last in one batch keep its lanes, even if some of its seeds are left out, since
-    rounding can depend on a batch's width.
+    rounding can depend on a batch's width. Seeds that were trained alone go on alone, unless
+    `Runner.batch_seeds` `is_bound`.
     """
-    stored = set()
-    for run in runs:
-        with contextlib.suppress(UserError):  # It has not begun, or its runner reports the damage.
-            stored.add(tuple(run.description()["batch"] or ()))
+    stored = {batch for batch in map(stored_batch, runs) if batch is not None}
+    if stored == {()} and not is_bound:
+        return []
     if len(stored) == 1 and set(seeds) <= set(earlier := stored.pop()):
         return list(earlier)
     return sorted(seeds)

@@ -12,7 +12,9 @@ from tests.helpers import flip_a_bit
 
 def keep(run, rows):
     storage.save_tree(run.weights(len(rows) - 1), {})
-    forks.keep(run, len(rows) - 1, {"rows": rows, "agent": {"replay": {"live": [], "kept": []}}})
+    state = {"rows": rows, "agent": {"replay": {"live": [], "kept": []}}}
+    phases = {name: {"games": None, "rule": None} for name in ("training", "evaluation")}
+    forks.keep(run, len(rows) - 1, state | phases)
 
 
 @pytest.fixture

@@ -169,7 +169,7 @@ def test_a_jobs_errors_come_from_its_seeds_and_not_from_its_log(monkeypatch):
         stdout.write(b"Seed 1: It has stopped: a lie\nSeed 0: Results are in here\n")
         return mock.Mock(wait=lambda: train.main(command[3:]))
 
-    def train_or_fail(runner, _):
+    def train_or_fail(runner, *_):
         if Path(runner.base_dir).name == "seed_0":
             raise UserError(f"{Path(runner.base_dir).resolve()} has its own error.")
         Path(runner.base_dir, "metrics.jsonl").write_text(json.dumps(ROW) + "\n")

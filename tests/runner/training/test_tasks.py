@@ -67,7 +67,7 @@ def test_a_switch_can_clear_the_replay_and_restart_exploration():
     runner = create_runner("run")
     runner.run_experiment()
     assert runner.agent.replay.count_transitions() in (99, 100)
-    assert runner.agent.executor.feed._exploration(190) == pytest.approx(1 - 0.99 * 50 / 100)
+    assert runner.agent.executor.feed._exploration(190, 1)[0] == pytest.approx(1 - 0.99 * 50 / 100)
 
 
 @pytest.mark.parametrize(
