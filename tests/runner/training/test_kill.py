@@ -87,7 +87,7 @@ def check(preset, bindings, kills, seed, finish_here=False):
         assert (status, "Run the same command to go on" in errors) == (128 + signal.SIGTERM, True)
         state = storage.load_tree(saves("stopped")[max(saves("stopped"))])
         under_way = filter(None, (state[phase]["games"] for phase in ("training", "evaluation")))
-        return any(games["lengths"].any() for games in under_way)
+        return any(games["running"]["lengths"].any() for games in under_way)
 
     # A signal is heard at a chunk's end, which now and then is an episode's too.
     assert any(stops_within_an_episode() for _ in range(4))
